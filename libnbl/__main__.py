@@ -1,0 +1,5 @@
+import sys
+
+from libnbl.cli import main
+
+sys.exit(main())

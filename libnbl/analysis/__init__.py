@@ -1,0 +1,1 @@
+"""Tables in, summaries out: means with intervals, the two regimes, rankings and growth rates."""

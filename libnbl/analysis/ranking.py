@@ -1,0 +1,51 @@
+"""Backbones in order, within each dataset and across them."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from libnbl.analysis.curves import Curve, Curves
+from libnbl.analysis.intervals import Errors, Estimate
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`error` is the mean over all heads and sizes, so that no choice made on the test rows flatters it."""
+
+    error: Estimate
+    rank: int
+    ties_first: bool
+
+
+def standings(backbones: dict[str, dict[str, Curve]]) -> dict[str, Standing]:
+    """One dataset's backbones, best first, on the heads and sizes that all of them finished."""
+    cells = [{(head, m) for head, curve in heads.items() for m in curve} for heads in backbones.values()]
+    if not (shared := sorted(set.intersection(*cells))):
+        return {}
+    errors = {
+        name: Errors.average([heads[head][m] for head, m in shared]) for name, heads in backbones.items()
+    }
+    order = sorted(errors, key=lambda name: errors[name].mean)
+    return {
+        name: Standing(
+            errors[name].rate(),
+            rank=1 + sum(other.mean < errors[name].mean for other in errors.values()),
+            ties_first=name != order[0] and (errors[name] - errors[order[0]]).difference().sign == 0,
+        )
+        for name in order
+    }
+
+
+def rank_backbones(curves: Curves) -> tuple[dict[str, float], dict[str, dict[str, Standing]]]:
+    """Each backbone's mean rank, best first, and its standing on each dataset that has several backbones."""
+    by_dataset = {
+        dataset: found for dataset, backbones in curves.items() if len(found := standings(backbones)) > 1
+    }
+    places: dict[str, list[Standing]] = {}
+    for found in by_dataset.values():
+        for name, standing in found.items():
+            places.setdefault(name, []).append(standing)
+    ranks = {name: fmean(standing.rank for standing in held) for name, held in places.items()}
+    order = sorted(
+        ranks, key=lambda name: (ranks[name], fmean(standing.error.value for standing in places[name]))
+    )
+    return {name: ranks[name] for name in order}, by_dataset

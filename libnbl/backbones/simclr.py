@@ -1,0 +1,50 @@
+"""SimCLRv2 r50_1x_sk1 (Chen et al. 2020), from a converted checkpoint, on timm's selective-kernel ResNet."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from libnbl.backbones.checkpoints import Tensors
+
+ARGUMENTS = {"block_args": {"sk_kwargs": {"kernel_size": [3, 3], "split_input": False, "rd_channels": 32}}}
+
+_STEM = {"0": "conv1.0", "1.0": "conv1.1", "2": "conv1.3", "3.0": "conv1.4", "4": "conv1.6", "5.0": "bn1"}
+_BLOCK = {
+    "projection.shortcut.2": "downsample.1",
+    "projection.bn.0": "downsample.2",
+    "net.0": "conv1.conv",
+    "net.1.0": "conv1.bn",
+    "net.2.mixing_conv.0": "conv2.attn.fc_reduce",
+    "net.2.mixing_conv.1.0": "conv2.attn.bn",
+    "net.2.mixing_conv.2": "conv2.attn.fc_select",
+    "net.3": "conv3.conv",
+    "net.4.0": "conv3.bn",
+}
+# The checkpoint stacks both selective-kernel branches in one layer; timm has a layer for each.
+_BRANCHED = {"net.2.main_conv.0": "conv", "net.2.main_conv.1.0": "bn"}
+
+
+def to_timm(tensors: Tensors) -> Tensors:
+    renamed = {}
+    for key, value in tensors.items():
+        layer, _, entry = key.rpartition(".")
+        block = re.fullmatch(r"net\.(\d)\.blocks\.(\d+)\.(.+)", layer)
+        if layer.startswith("net.0."):
+            renamed[f"{_STEM[layer.removeprefix('net.0.')]}.{entry}"] = value
+        elif block and block[3] in _BRANCHED:
+            for branch, half in enumerate(value.chunk(2) if value.ndim else (value, value)):
+                renamed[f"layer{block[1]}.{block[2]}.conv2.paths.{branch}.{_BRANCHED[block[3]]}.{entry}"] = (
+                    half
+                )
+        elif block:
+            renamed[f"layer{block[1]}.{block[2]}.{_BLOCK[block[3]]}.{entry}"] = value
+    return renamed
+
+
+def pool_shortcuts(model: Any) -> None:
+    """SimCLR pools every projection shortcut. Without this the weights load, and the features are wrong."""
+    for stage, stride in zip(
+        (model.layer1, model.layer2, model.layer3, model.layer4), (1, 2, 2, 2), strict=True
+    ):
+        stage[0].downsample[0] = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.AvgPool2d(2, stride))

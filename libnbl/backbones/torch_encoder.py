@@ -1,0 +1,84 @@
+"""Runs a network on the GPU that this process was given, or else on its CPU."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+
+from libnbl.arrays import Array, Floats
+from libnbl.backbones.backbone import Backbone, Precision
+from libnbl.backbones.network import build_network
+from libnbl.errors import InputError, first_line
+
+# Images of 224 x 224 per batch. On a CPU, small batches keep the activations in cache.
+_CPU_BATCH, _GPU_BATCH = 8, 256
+
+
+class TorchEncoder:
+    def __init__(self, backbone: Backbone) -> None:
+        on_gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda" if on_gpu else "cpu")
+        self.device_name = torch.cuda.get_device_name() if on_gpu else "cpu"
+        size = backbone.preprocessing.size
+        self.batch_size = int(
+            np.clip((_GPU_BATCH if on_gpu else _CPU_BATCH) * (224 / size) ** 2, 1, _GPU_BATCH)
+        )
+        # cuDNN would otherwise round float32 convolutions to 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
+        network = build_network(backbone).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.networks: dict[Precision, nn.Module] = {"float32": network}
+        self.mean, self.deviation = (
+            255 * torch.tensor(channels, device=self.device).view(3, 1, 1)
+            for channels in backbone.preprocessing.normalisation
+        )
+        try:
+            self(np.zeros((1, size, size, 3), np.uint8), "float32")
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(
+                f"{backbone.architecture} fails at input size {size}: {first_line(error)}"
+            ) from error
+
+    def __call__(self, pixels: Array, precision: Precision) -> Floats:
+        features: list[Floats] = []
+        while (done := sum(map(len, features))) < len(pixels):
+            try:
+                features.append(self._forward(pixels[done : done + self.batch_size], precision))
+            except torch.OutOfMemoryError:
+                if self.batch_size == 1:
+                    raise
+                self.batch_size //= 2
+        return np.concatenate(features)
+
+    def _forward(self, pixels: Array, precision: Precision) -> Floats:
+        if precision not in self.networks:
+            self.networks[precision] = _with_weights_in(getattr(torch, precision), self.networks["float32"])
+        low_precision = torch.autocast(self.device.type, getattr(torch, precision), precision != "float32")
+        with torch.inference_mode():
+            # Permuting (images, height, width, 3) gives the channels-last layout without a copy.
+            images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2).float()
+            images.sub_(self.mean).div_(self.deviation)
+            with low_precision:
+                features: Floats = self.networks[precision](images).float().flatten(1).cpu().numpy()
+        return features
+
+    def fast_precisions(self) -> list[Precision]:
+        if self.device.type == "cuda":
+            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            return ["float16", "bfloat16"] if has_bfloat16 else ["float16"]
+        abilities = torch.cpu.get_capabilities()
+        return (
+            ["bfloat16"] if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else []
+        )
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+
+def _with_weights_in(dtype: torch.dtype, network: nn.Module) -> nn.Module:
+    """Autocast would convert these weights again for every batch. Norm layers stay in float32."""
+    network = copy.deepcopy(network)
+    for layer in network.modules():
+        if type(layer) in (nn.Conv2d, nn.Linear):
+            layer.to(dtype)
+    return network

@@ -1,0 +1,58 @@
+"""How many rows of the Gaussian mixture a head needs to come near the Bayes error."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from libnbl.curves.fitting import Sample, fit_and_score
+from libnbl.datasets.mixture import Mixture
+
+SEARCH_VERSION = 1
+MOST_ROWS_PER_DIMENSION = 100
+# Small sizes are cheap and their errors erratic, so they are all tried.
+_SCAN_UP_TO = 64
+_RESOLUTION = 0.01
+
+
+class GrowingSample:
+    """A head's test error on the first m rows of one seeded sample."""
+
+    def __init__(self, head: Any, mixture: Mixture, seed: int, test_rows: int) -> None:
+        self.head, self.mixture, self.seed = head, mixture, seed
+        self.sample = Sample(*mixture.draw(_SCAN_UP_TO, seed), *mixture.draw(test_rows, seed, test=True))
+        self.unconverged_fits = 0
+
+    def error(self, m: int) -> float:
+        if m > len(self.sample.train):
+            train, codes = self.mixture.draw(m, self.seed)
+            self.sample = replace(self.sample, train=train, train_codes=codes)
+        outcome = fit_and_score(self.head, self.sample, np.arange(m))
+        if "failure" in outcome:
+            raise RuntimeError(outcome["failure"])
+        self.unconverged_fits += not outcome["converged"]
+        return float(outcome["error"])
+
+    def rows_to_converge(self, tolerance: float) -> int | None:
+        target = self.mixture.bayes_error + tolerance
+        least = 2 * self.mixture.classes
+        most = max(least, MOST_ROWS_PER_DIMENSION * self.mixture.dimension)
+        return first_size(lambda m: self.error(m) < target, least, most)
+
+
+def first_size(is_enough: Callable[[int], bool], least: int, most: int) -> int | None:
+    """A size that is enough, within 1 % above one that is not; None if `most` is not enough.
+
+    It scans the small sizes, doubles until it has a bracket, and bisects that. Where the error wavers about
+    the target, the answer lies between the first size that is enough and the one after the last that is not.
+    """
+    too_few, m = least - 1, least
+    while not is_enough(m):
+        if m == most:
+            return None
+        too_few, m = m, min(most, m + 1 if m < _SCAN_UP_TO else 2 * m)
+    while m - too_few > max(1, _RESOLUTION * m):
+        middle = (too_few + m) // 2
+        too_few, m = (too_few, middle) if is_enough(middle) else (middle, m)
+    return m

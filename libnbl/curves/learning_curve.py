@@ -1,0 +1,82 @@
+"""Learning curves in this process, from arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+from sklearn.utils import check_X_y
+
+from libnbl.curves.classes import number_classes
+from libnbl.curves.fitting import NO_BACKBONE, RESULT_SCHEMA, Outcome, Sample, fit_and_score
+from libnbl.curves.subsets import Sampler, Sampling
+from libnbl.errors import InputError
+from libnbl.heads.linear import LinearHead
+
+
+def learning_curve(
+    heads: Mapping[str, Any],
+    X: ArrayLike,
+    y: ArrayLike,
+    X_test: ArrayLike,
+    y_test: ArrayLike,
+    *,
+    sizes: Sequence[int] | None = None,
+    shots: Sequence[int] | None = None,
+    seeds: int = 5,
+    sampling: Sampling = "stratified",
+    dataset: str = "data",
+    backbone: str = NO_BACKBONE,
+) -> pa.Table:
+    """Fit every head at every size and seed, and return a row of test metrics for each fit.
+
+    `heads` maps a name to any classifier with `fit` and `predict`. One with a `scaling` attribute gets its
+    features scaled that way, by the statistics of each subset. `sizes` counts labels in all and `shots`
+    labels per class; with neither, the sizes run from one label per class to all rows.
+
+    The subsets depend on `y` and not on `X`, so curves for two backbones' features of the same rows are paired.
+    `dataset` and `backbone` only fill those columns. A fit that raises has its cause in `failure`.
+    """
+    if sizes is not None and shots is not None:
+        raise InputError("give sizes or shots, not both")
+    if seeds < 1:
+        raise InputError(f"seeds must be at least 1, not {seeds}")
+    for head in heads.values():
+        if isinstance(head, LinearHead):
+            head.check_parameters()
+    train, train_labels = check_X_y(X, y, dtype=[np.float64, np.float32], order="C")
+    test, test_labels = check_X_y(X_test, y_test, dtype=train.dtype)
+    if test.shape[1] != train.shape[1]:
+        raise InputError(f"X has {train.shape[1]} features and X_test has {test.shape[1]}")
+    classes, train_codes, test_codes = number_classes(train_labels.tolist(), test_labels.tolist())
+    sample = Sample(train, train_codes, test, test_codes)
+    sampler = Sampler(
+        train_codes, np.arange(len(train), dtype=np.uint64), classes, sampling, shots is not None
+    )
+    grid = sampler.grid(sizes, shots, seeds)
+
+    outcomes: dict[tuple[str, int, int], Outcome] = {}
+    for seed in range(seeds):
+        for m in grid:
+            rows = sampler.subset(m, seed)
+            for name, head in heads.items():
+                # All rows are the same subset for every seed.
+                repeats = seed > 0 and m == len(train) and isinstance(head, LinearHead)
+                outcomes[name, m, seed] = (
+                    outcomes[name, m, 0] if repeats else fit_and_score(head, sample, rows)
+                )
+    results = [
+        {
+            "dataset": dataset,
+            "backbone": backbone,
+            "head": name,
+            "m": m,
+            "seed": seed,
+            **outcomes[name, m, seed],
+        }
+        for name in heads
+        for m in grid
+        for seed in range(seeds)
+    ]
+    return pa.Table.from_pylist(results, RESULT_SCHEMA)

@@ -1,0 +1,121 @@
+"""Which training rows a fit sees. A subset depends on the rows, m and the seed, and on nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from typing import Literal, get_args
+
+import numpy as np
+
+from libnbl.arrays import Array, Integers
+from libnbl.errors import InputError, some, unknown_name
+
+Sampling = Literal["stratified", "uniform"]
+SAMPLING_VERSION = 1
+# CIFAR-100 at m = 300 accepts one draw in 200, and fails this many times with probability 1e-11.
+_MOST_DRAWS = 5000
+
+
+@dataclass
+class Sampler:
+    """`codes` numbers each training row's class, and `keys` gives the row a lasting 64-bit identity.
+
+    stratified: the first m rows of one seeded order, so subsets are nested. The order has a row of every
+        class first, and then keeps the classes in proportion, or level if `equal_classes`.
+    uniform: the paper's rule, a fresh draw at every size, repeated until every class appears.
+    """
+
+    codes: Integers
+    keys: Array
+    classes: Sequence[object]
+    sampling: Sampling = "stratified"
+    equal_classes: bool = False
+    _last_order: tuple[int, Integers] | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.sampling not in get_args(Sampling):
+            raise unknown_name("sampling", self.sampling, get_args(Sampling))
+        self.counts = np.bincount(self.codes, minlength=len(self.classes))
+
+    def subset(self, m: int, seed: int) -> Integers:
+        """Row numbers, ascending, so that equal sets give equal fits."""
+        self._check_size(m)
+        if self.sampling == "uniform":
+            return self._uniform(m, seed)
+        if self._last_order is None or self._last_order[0] != seed:
+            self._last_order = seed, self._stratified_order(seed)
+        return np.sort(self._last_order[1][:m])
+
+    def grid(self, sizes: Sequence[int] | None, shots: Sequence[int] | None, seeds: int) -> list[int]:
+        """The sizes asked for; by default 1, 2, 5, 10, 20 ... labels per class, and all rows."""
+        if sizes is not None:
+            return self._checked(sizes, seeds)
+        if shots is not None:
+            return self._checked([shot * len(self.classes) for shot in shots], seeds)
+        series = (len(self.classes) * step * 10**power for power in count() for step in (1, 2, 5))
+        return self.cut_to_fit(
+            [*takewhile(lambda m: m <= 0.8 * len(self.codes), series), len(self.codes)], seeds
+        )
+
+    def _checked(self, sizes: Sequence[int], seeds: int) -> list[int]:
+        """The sizes in order, after making sure that each can be drawn."""
+        for m in sizes:
+            self._check_size(m)
+            for seed in range(seeds if self.sampling == "uniform" else 0):
+                self._uniform(m, seed)
+        return sorted(set(map(int, sizes)))
+
+    def cut_to_fit(self, sizes: Sequence[int], seeds: int) -> list[int]:
+        """Those that can be drawn, with all rows in place of any that are too large."""
+        usable = []
+        for m in {min(m, len(self.codes)) for m in sizes}:
+            try:
+                usable += self._checked([m], seeds)
+            except InputError:
+                continue
+        return sorted(usable) or [len(self.codes)]
+
+    def _check_size(self, m: int) -> None:
+        rows, classes = len(self.codes), len(self.classes)
+        if not isinstance(m, int | np.integer):
+            raise InputError(f"a size is a whole number of labels, not {m!r}")
+        if self.equal_classes and self.sampling == "stratified" and m > classes * self.counts.min():
+            short = [repr(self.classes[code]) for code in np.flatnonzero(self.counts < m // classes).tolist()]
+            raise InputError(
+                f"{m // classes} shots need that many training rows of every class, and {some(short)} "
+                f"has fewer; ask for at most {self.counts.min()}, or use sizes"
+            )
+        if m > rows:
+            raise InputError(f"size {m} is more than the {rows} training rows; ask for at most {rows}")
+        if m < classes:
+            raise InputError(f"size {m} cannot hold all {classes} classes; ask for at least {classes}")
+
+    def _stratified_order(self, seed: int) -> Integers:
+        # A row's luck depends on the row alone, so a new row disturbs only the subsets that it enters.
+        luck = _scramble(self.keys ^ _scramble(np.array([seed], np.uint64)))
+        by_class = np.lexsort((luck, self.codes))
+        codes = self.codes[by_class]
+        rank = np.arange(len(codes)) - (np.cumsum(self.counts) - self.counts)[codes]
+        # Sainte-Lague apportionment: a class's next row is due when (rank + 1/2) / its size is the least.
+        due = rank if self.equal_classes else np.where(rank == 0, 0, (rank + 0.5) / self.counts[codes])
+        order: Integers = by_class[np.lexsort((_scramble(luck[by_class]), due))]
+        return order
+
+    def _uniform(self, m: int, seed: int) -> Integers:
+        random = np.random.default_rng([seed, m])
+        for _ in range(_MOST_DRAWS):
+            rows = random.choice(len(self.codes), m, replace=False, shuffle=False)
+            if np.bincount(self.codes[rows], minlength=len(self.classes)).all():
+                return np.sort(rows)
+        raise InputError(
+            f"{_MOST_DRAWS} uniform draws of {m} rows each missed one of the {len(self.classes)} classes; "
+            "ask for a larger size, or for stratified sampling"
+        )
+
+
+def _scramble(values: Array) -> Array:
+    """SplitMix64's output function (Steele et al. 2014): a bijection that looks random."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(values ^ (values >> 31))

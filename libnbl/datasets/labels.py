@@ -1,0 +1,31 @@
+"""A label column as text, so that 3, 3.0 and "3" are one class in every file."""
+
+import re
+import unicodedata
+
+import pyarrow as pa
+
+from libnbl.errors import InputError
+
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+
+
+def label_text(value: object) -> str | None:
+    """None stands for no label."""
+    if value is None or value != value:
+        return None
+    text = value.decode() if isinstance(value, bytes) else str(value)
+    # macOS stores accents in file names decomposed.
+    return unicodedata.normalize("NFC", text.strip()) or None
+
+
+def column_labels(column: pa.ChunkedArray, source: object) -> list[str | None]:
+    if pa.types.is_nested(column.type):
+        raise InputError(f"{source}: each row needs a single label, but the labels are {column.type}")
+    values = column.to_pylist()
+    text = {value: label_text(value) for value in set(values)}
+    # pandas writes whole numbers as 3.0 once their column has a gap.
+    whole = {value: _WHOLE_NUMBER.fullmatch(label) for value, label in text.items() if label is not None}
+    if all(whole.values()):
+        text.update({value: match[1] for value, match in whole.items() if match})
+    return [text.get(value) for value in values]

@@ -1,0 +1,51 @@
+"""A CSV file, as a spreadsheet or pandas saves it, read into a table."""
+
+import csv
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from libnbl.errors import InputError
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 100
+
+
+def read_csv(path: Path) -> pa.Table:
+    """Labels stay text as typed. Other columns are numbers where Arrow can tell, and else text."""
+    try:
+        skipped, delimiter, header = _find_header(path)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
+
+    def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
+        return "error" if row.text.strip(f" \t{delimiter}") else "skip"
+
+    table = pyarrow.csv.read_csv(
+        path,
+        pyarrow.csv.ReadOptions(skip_rows=skipped + 1, column_names=header, block_size=16 << 20),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, invalid_row_handler=skip_blank),
+        pyarrow.csv.ConvertOptions(
+            column_types={name: pa.string() for name in header if name.lower() == "label"},
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+    filled = pa.repeat(False, len(table))
+    for column in table.columns:
+        filled = pc.or_(filled, column.is_valid())
+    return table if pc.all(filled).as_py() else table.filter(filled)
+
+
+def _find_header(path: Path) -> tuple[int, str, list[str]]:
+    """The header is the first line with a cell called label, which also tells the delimiter."""
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(islice(file, _MOST_TITLE_LINES)):
+            for delimiter in filter(line.__contains__, _DELIMITERS):
+                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
+                if "label" in map(str.lower, cells):
+                    return number, delimiter, cells
+    raise InputError(f"{path} needs a header row with a column called label and one per feature")

@@ -1,0 +1,21 @@
+"""Content names: the first 128 bits of SHA-256, in hexadecimal."""
+
+import hashlib
+import json
+from pathlib import Path
+
+_LENGTH = 32
+
+
+def digest_bytes(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:_LENGTH]
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:_LENGTH]
+
+
+def digest_values(*values: object) -> str:
+    """The name of anything that JSON can hold, whatever the order of its keys."""
+    return digest_bytes(json.dumps(values, sort_keys=True).encode())

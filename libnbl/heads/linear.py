@@ -1,0 +1,103 @@
+"""What every head shares: a weight matrix, an intercept, and scikit-learn's classifier contract."""
+
+import math
+from numbers import Real
+from typing import Any, ClassVar, Literal, Self, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import log_softmax, softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from libnbl.arrays import Array, Floats, Integers
+from libnbl.errors import InputError
+
+Scaling = Literal["min-max", "standard", "none"]
+_FLOAT_TYPES = [np.float64, np.float32]
+
+
+class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Class k scores `coef_[k] @ x + intercept_[k]`, and the probabilities are the scores' softmax.
+
+    With two classes `coef_` has one row, the second class's weights less the first's, as in scikit-learn.
+    `scaling` is what a learning curve does to the features first; `fit` itself scales nothing.
+    """
+
+    # Part of a stored fit's name: raise it when the same inputs would give other weights.
+    version: ClassVar[int] = 1
+    scaling: Scaling
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        self.check_parameters()
+        features, labels = validate_data(self, X, y, dtype=_FLOAT_TYPES, order="C")
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"y has only one class, {self.classes_[0]!r}; a classifier needs two or more")
+        weights, intercepts = self._solve(features, codes, len(self.classes_))
+        if len(self.classes_) == 2:
+            weights, intercepts = np.diff(weights, axis=0), np.diff(intercepts)
+        self.coef_: Floats = weights
+        self.intercept_: Floats = intercepts
+        return self
+
+    def _solve(self, features: Floats, codes: Integers, class_count: int) -> tuple[Floats, Floats]:
+        """Weights (classes, features) and intercepts (classes,), for labels numbered from 0."""
+        raise NotImplementedError
+
+    def check_parameters(self) -> None:
+        self._check_choice("scaling", get_args(Scaling))
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the weights besides the data. C = 1 and C = 1.0 are the same head."""
+        parameters = {
+            name: float(value) if is_number(value) else value for name, value in self.get_params().items()
+        }
+        return {"class": type(self).__name__, "version": self.version, "parameters": parameters}
+
+    def absorb_scaling(self, offset: Floats, factor: Floats) -> None:
+        """Make a head fitted on `(x - offset) * factor` take x itself."""
+        self.coef_ = self.coef_.astype(np.float64) * factor
+        self.intercept_ = self.intercept_ - self.coef_ @ offset
+
+    def class_scores(self, X: ArrayLike) -> Floats:
+        """A column per class, even for two."""
+        check_is_fitted(self)
+        features = self._as_inputs(validate_data(self, X, dtype=_FLOAT_TYPES, reset=False))
+        scores: Floats = features @ self.coef_.T.astype(features.dtype) + self.intercept_.astype(np.float64)
+        return np.hstack([np.zeros_like(scores), scores]) if len(self.classes_) == 2 else scores
+
+    def _as_inputs(self, features: Floats) -> Floats:
+        return features
+
+    def decision_function(self, X: ArrayLike) -> Floats:
+        scores = self.class_scores(X)
+        return scores[:, 1] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: ArrayLike) -> Array:
+        best = self.class_scores(X).argmax(axis=1)
+        return np.asarray(self.classes_[best])
+
+    def predict_proba(self, X: ArrayLike) -> Floats:
+        return np.asarray(softmax(self.class_scores(X), axis=1))
+
+    def predict_log_proba(self, X: ArrayLike) -> Floats:
+        return np.asarray(log_softmax(self.class_scores(X), axis=1))
+
+    def _check(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise InputError(
+                f"{name} of {type(self).__name__} must be {expected}, not {getattr(self, name)!r}"
+            )
+
+    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
+        self._check(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+
+    def _check_positive(self, name: str) -> None:
+        self._check(name, is_number(value := getattr(self, name)) and value > 0, "a number above 0")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

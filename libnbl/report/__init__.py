@@ -1,0 +1,1 @@
+"""Tables in, figures and one self-contained page out. Nothing is fitted here."""

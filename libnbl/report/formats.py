@@ -1,0 +1,25 @@
+"""Numbers as the report prints them."""
+
+from libnbl.analysis.intervals import Estimate
+
+BLANK = "\N{EN DASH}"
+
+
+def percent(estimate: Estimate) -> str:
+    return f"{100 * estimate.value:.1f} ({100 * estimate.low:.1f} to {100 * estimate.high:.1f})"
+
+
+def rounded(value: float, digits: int = 3) -> str:
+    """To significant digits, with an exponent only where plain digits would be long."""
+    value = float(f"{value:.{digits}g}")
+    if value and not 1e-3 <= abs(value) < 1e7:
+        return f"{value:.{digits - 1}e}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:g}"
+
+
+def size_range(estimate: Estimate) -> str:
+    return f"{rounded(estimate.value, 2)} ({estimate.low:,.0f} to {estimate.high:,.0f})"
+
+
+def exponent(estimate: Estimate) -> str:
+    return f"{estimate.value:.2f} ({estimate.low:.2f} to {estimate.high:.2f})"

@@ -1,0 +1,155 @@
+"""The report's tables, as text that the page and the terminal both show."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from libnbl.analysis.published import DATASETS
+from libnbl.analysis.ranking import Standing
+from libnbl.analysis.regimes import NEAR
+from libnbl.report.formats import BLANK, exponent, percent, rounded, size_range
+from libnbl.report.tables import Tables
+
+_SIZES_IN_SUMMARY = 6
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The first `text_columns` are words, and the rest numbers."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int
+    note: str = ""
+
+    def without_blank_columns(self) -> "Grid":
+        kept = [place for place in range(len(self.header)) if any(row[place] != BLANK for row in self.rows)]
+        rows = [[row[place] for place in kept] for row in self.rows]
+        text_columns = sum(place < self.text_columns for place in kept)
+        return Grid(self.title, [self.header[place] for place in kept], rows, text_columns, self.note)
+
+
+def closing_grids(tables: Tables) -> list[Grid]:
+    return [*(_errors(tables, dataset, full=False) for dataset in tables.curves), *_simulation(tables)]
+
+
+def page_grids(tables: Tables) -> list[Grid]:
+    grids = [*_ranking(tables), *_regimes(tables), *_diagnostics(tables), *closing_grids(tables)]
+    return [grid.without_blank_columns() for grid in grids if grid.rows]
+
+
+def full_grids(tables: Tables) -> list[Grid]:
+    return [_errors(tables, dataset, full=True) for dataset in tables.curves]
+
+
+def _errors(tables: Tables, dataset: str, *, full: bool) -> Grid:
+    sizes = tables.record["datasets"][dataset]["sizes"]
+    if not full and len(sizes) > _SIZES_IN_SUMMARY:
+        sizes = [
+            sizes[round(step * (len(sizes) - 1) / (_SIZES_IN_SUMMARY - 1))]
+            for step in range(_SIZES_IN_SUMMARY)
+        ]
+    rows = [
+        [backbone, head]
+        + [
+            BLANK if m not in curve else percent(curve[m].rate()) if full else f"{100 * curve[m].mean:.1f}"
+            for m in sizes
+        ]
+        for backbone, heads in tables.curves[dataset].items()
+        for head, curve in heads.items()
+    ]
+    title = f"Test error (%) on {dataset}, by number of labels{', with intervals' if full else ''}"
+    return Grid(title, ["backbone", "head", *(f"{m:,}" for m in sizes)], rows, 2)
+
+
+def _ranking(tables: Tables) -> Iterator[Grid]:
+    def cell(standing: Standing | None) -> str:
+        return f"{'≈ ' * standing.ties_first}{percent(standing.error)}" if standing else BLANK
+
+    ranks, by_dataset = tables.ranking
+    rows = [
+        [name, f"{rank:.1f}", *(cell(held.get(name)) for held in by_dataset.values())]
+        for name, rank in ranks.items()
+    ]
+    note = "Error (%), averaged over all heads and sizes. ≈ marks a backbone within noise of that dataset's first."
+    yield Grid("Backbones, best first", ["backbone", "mean rank", *by_dataset], rows, 1, note)
+
+
+def _published_verdict(tables: Tables, dataset: str, backbone: str) -> str:
+    published, reference = tables.published(backbone), tables.paper_dataset(dataset)
+    if not published or not reference:
+        return BLANK
+    return f"nb first; {'yes' if reference in published.two_regimes_on else 'no'} ({DATASETS[reference]})"
+
+
+def _regimes(tables: Tables) -> Iterator[Grid]:
+    header = ["dataset", "backbone", "converges first", "two regimes", "published", "lr overtakes at m"]
+    rows = [
+        [
+            *(
+                dataset,
+                backbone,
+                case.faster or "tie",
+                case.two_regimes,
+                _published_verdict(tables, dataset, backbone),
+            ),
+            size_range(case.crossover) if case.crossover else BLANK,
+            *(rounded(m, 2) for m in case.near.values()),
+        ]
+        for (dataset, backbone), case in tables.regimes.items()
+    ]
+    note = (
+        "Verdicts come from paired differences; unclear means that the mean curves cross, but within noise. "
+        f"A head settles where its error stays within {100 * NEAR:g} point of that at the largest size. "
+        "This is Table 2 of Zheng et al. 2023."
+    )
+    yield Grid("Convergence and the two regimes", [*header, "nb settles", "lr settles"], rows, 5, note)
+
+
+def _diagnostics(tables: Tables) -> Iterator[Grid]:
+    rows = []
+    for found in tables.diagnosed:
+        dataset, backbone = found["dataset"], found["backbone"]
+        published, case = tables.published(backbone), tables.regimes.get((dataset, backbone))
+        row = [
+            dataset,
+            backbone,
+            published.pretraining if published else BLANK,
+            case.two_regimes if case else BLANK,
+        ]
+        row += [rounded(found[name]) for name in ("rho0", "beta", "alpha")]
+        if published and tables.paper_dataset(dataset) == "cifar10":
+            scale = found["varying_features"] / len(tables.record["datasets"][dataset]["classes"])
+            pairs = zip(
+                (found["rho0"], scale * found["beta"], scale * found["alpha"]), published[1:4], strict=True
+            )
+            row += [f"{rounded(ours)} / {theirs:,g}" for ours, theirs in pairs]
+        rows.append(row + [BLANK] * (10 - len(row)))
+    rho0, beta, alpha = "\N{GREEK SMALL LETTER RHO}₀", "β", "\N{GREEK SMALL LETTER ALPHA}"
+    header = ["dataset", "backbone", "pre-trained on", "two regimes", rho0, beta, alpha]
+    header += [f"{name} / published" for name in (rho0, f"{beta}·n/K", f"{alpha}·n/K")]
+    note = (
+        f"Naive Bayes should converge sooner when {rho0} (the least variance or class share) and {beta} (the least gap "
+        f"between two classes' scores) are large, and {alpha} (that gap's greatest variance) is small. "
+        f"Table 1 of Zheng et al. 2023, for CIFAR-10, divides {beta} and {alpha} by K where their definitions say n."
+    )
+    yield Grid("The assumptions behind fast convergence", header, rows, 4, note)
+
+
+def _simulation(tables: Tables) -> Iterator[Grid]:
+    if not tables.growths:
+        return
+    dimensions = sorted(set(tables.simulation["dimension"].to_pylist()))
+    rows = [
+        [str(classes), head]
+        + [f"{growth.needed[n].value:,.0f}" if n in growth.needed else "never" for n in dimensions]
+        + [exponent(growth.exponent) if growth.exponent else BLANK]
+        for classes, heads in tables.growths.items()
+        for head, growth in heads.items()
+    ]
+    note = (
+        "Geometric means over seeds; never means that some seed did not get there. The exponent is b in m = a·nᵇ. "
+        "Zheng et al. 2023 give O(log n) for naive Bayes, so b near 0, and O(n) for logistic regression, so b near 1."
+    )
+    header = ["classes", "head", *(f"n = {n:,}" for n in dimensions), "exponent"]
+    yield Grid("Rows needed to come near the Bayes error", header, rows, 2, note)

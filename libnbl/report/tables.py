@@ -1,0 +1,94 @@
+"""An output folder's contents, and the analyses that the page, the figures and the terminal share."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from libnbl.analysis.curves import Curves, curves_of
+from libnbl.analysis.growth import Growth, growths
+from libnbl.analysis.published import DATASETS, PUBLISHED, Published
+from libnbl.analysis.ranking import Standing, rank_backbones
+from libnbl.analysis.regimes import Regimes, compare
+
+_MOST_CAUSES = 10
+
+
+@dataclass(frozen=True)
+class Tables:
+    """`record` is `study.json`."""
+
+    record: dict[str, Any]
+    results: pa.Table
+    correctness: pa.Table
+    diagnostics: pa.Table
+    simulation: pa.Table
+
+    @cached_property
+    def curves(self) -> Curves:
+        return curves_of(
+            self.correctness, {label: data["test_rows"] for label, data in self.record["datasets"].items()}
+        )
+
+    @cached_property
+    def rivals(self) -> dict[str, str]:
+        """The labels of the study's first nb and first lr."""
+        return {head["name"]: head["label"] for head in reversed(self.record["study"]["heads"])}
+
+    @cached_property
+    def regimes(self) -> dict[tuple[str, str], Regimes]:
+        """By dataset and backbone."""
+        nb, lr = self.rivals.get("nb", ""), self.rivals.get("lr", "")
+        return {
+            (dataset, backbone): found
+            for dataset, backbones in self.curves.items()
+            for backbone, heads in backbones.items()
+            if (found := compare(heads.get(nb, {}), heads.get(lr, {})))
+        }
+
+    @cached_property
+    def ranking(self) -> tuple[dict[str, float], dict[str, dict[str, Standing]]]:
+        return rank_backbones(self.curves)
+
+    @cached_property
+    def growths(self) -> dict[int, dict[str, Growth]]:
+        return growths(self.simulation)
+
+    @cached_property
+    def diagnosed(self) -> list[dict[str, Any]]:
+        return [row for row in self.diagnostics.to_pylist() if row["rho0"] is not None]
+
+    def published(self, backbone: str) -> Published | None:
+        spec = next((spec for spec in self.record["study"]["backbones"] if spec["label"] == backbone), None)
+        return PUBLISHED.get(spec["name"]) if spec else None
+
+    def paper_dataset(self, dataset: str) -> str | None:
+        """The paper's dataset that this one is, or whose settings it took."""
+        name = next(spec["name"] for spec in self.record["study"]["datasets"] if spec["label"] == dataset)
+        return next(
+            (each for each in (name, self.record["datasets"][dataset]["profile"]) if each in DATASETS), None
+        )
+
+    def problems(self) -> list[str]:
+        """What the study asked for and does not have."""
+        problems = [
+            f"Backbone {label} was not run: {why}." for label, why in self.record["missing_backbones"].items()
+        ]
+        for what, table, names in (
+            ("fits", self.results, ["head", "backbone", "dataset"]),
+            ("diagnostics", self.diagnostics, ["backbone", "dataset"]),
+            ("searches", self.simulation, ["head"]),
+        ):
+            failures = table.filter(table["failure"].is_valid()).to_pylist()
+            causes = Counter((" / ".join(row[name] for name in names), row["failure"]) for row in failures)
+            problems += [
+                f"Failed {what}: {count} of {where}: {cause}"
+                for (where, cause), count in causes.most_common(_MOST_CAUSES)
+            ]
+            if len(causes) > _MOST_CAUSES:
+                problems.append(
+                    f"Failed {what} in all: {len(failures)}; the table's failure column has each cause."
+                )
+        return problems

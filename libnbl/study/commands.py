@@ -1,0 +1,97 @@
+"""What each command does, stage by stage. Each returns its exit code."""
+
+import shlex
+from pathlib import Path
+
+from libnbl.errors import InputError, without_secrets
+from libnbl.report.findings import findings
+from libnbl.report.page import write_report
+from libnbl.report.sections import closing_grids
+from libnbl.report.tables import Tables
+from libnbl.study.cluster import connect
+from libnbl.study.config import Study
+from libnbl.study.display import Display
+from libnbl.study.execution import Execution
+from libnbl.study.local_store import DATABASE
+from libnbl.study.outputs import artifacts, collect, read_outputs, write_outputs
+from libnbl.study.placement import Placement
+from libnbl.study.plan import make_plan
+from libnbl.study.preflight import check_nodes
+from libnbl.study.splits import record_sides
+from libnbl.study.store import Shelf
+from libnbl.study.tracked import all_runs
+from libnbl.study.tracking import Tracker
+from libnbl.study.ui import serve
+
+
+def plan(study: Study, placement: Placement) -> int:
+    display = Display()
+    display.plan(make_plan(study, placement, display.say, download=False, write=False))
+    return 0
+
+
+def fetch(study: Study, placement: Placement) -> int:
+    display = Display()
+    plan = make_plan(study, placement, display.say, download=True, write=False)
+    display.say(f"On this machine: {', '.join([*plan.datasets, *plan.backbones]) or 'nothing is needed'}")
+    if plan.missing:
+        display.say(f"Still missing: {', '.join(plan.missing)}")
+    return 1 if plan.missing else 0
+
+
+def run(study: Study, placement: Placement) -> int:
+    display, out = Display(), placement.out
+    plan = make_plan(study, placement, display.say, download=True, write=True)
+    if not plan.feature_sets and not plan.searches:
+        raise InputError(f"no backbone has its weights: {', '.join(plan.missing)}")
+    for shelf in (Shelf(str(out)), plan.cache):
+        shelf.remove(shelf.leave_mark())
+    display.plan(plan)
+    record_sides(out, list(plan.datasets.values()))
+
+    tracker = Tracker(placement.tracking_uri, out, study.name)
+    if plan.has_work:
+        with connect(placement.address) as cluster, display.progress():
+            if not cluster.is_private:
+                check_nodes(plan, cluster)
+            tracker.start()
+            Execution(plan, cluster, tracker, display).run()
+    tracker.start()
+    tables = collect(plan)
+    write_outputs(out, tables)
+    page = write_report(out, tables)
+    _summarise(display, tables)
+    display.say(f"Report: {page}")
+
+    if problem := tracker.finish(all_runs(tables, artifacts(out))):
+        display.say(f"MLflow is not up to date ({problem}); the same command fills it in")
+    elif placement.tracking_uri:
+        display.say(f"MLflow: experiment {study.name} at {without_secrets(placement.tracking_uri)}")
+    else:
+        display.say(f"MLflow UI: nbl ui {shlex.quote(str(out))}")
+    return 1 if tables.problems() else 0
+
+
+def report(out: Path) -> int:
+    display, tables = Display(), read_outputs(out.absolute())
+    page = write_report(out.absolute(), tables)
+    _summarise(display, tables)
+    display.say(f"Report: {page}")
+    return 0
+
+
+def ui(out: Path, port: int | None) -> int:
+    out = out.absolute()
+    if not (out / DATABASE).exists():
+        tables = read_outputs(out)
+        tracker = Tracker(None, out, tables.record["study"]["name"])
+        if problem := tracker.finish(all_runs(tables, artifacts(out))):
+            raise InputError(f"cannot build {out / DATABASE}: {problem}")
+    return serve(out, port, Display().say)
+
+
+def _summarise(display: Display, tables: Tables) -> None:
+    for grid in closing_grids(tables):
+        display.grid(grid)
+    for sentence in (*findings(tables), *tables.problems()):
+        display.say(sentence)

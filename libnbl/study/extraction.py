@@ -1,0 +1,143 @@
+"""The bodies of the extraction tasks. They run the same on any worker, and know nothing of Ray."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from libnbl.arrays import Array
+from libnbl.backbones import Backbone, Precision
+from libnbl.backbones.encoder import Encoder, make_encoder
+from libnbl.backbones.precision import encode_finite, first_that_agrees
+from libnbl.datasets.dataset import ImageReader
+from libnbl.datasets.images import UnreadableImage, decode
+from libnbl.errors import InputError
+from libnbl.hashing import digest_bytes
+from libnbl.study.feature_store import FeatureStore, record_unreadable
+
+PROBE_IMAGES = 32
+# A JPEG decoded at reduced scale keeps this many pixels for each one that the resize needs.
+_DECODING_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some of a dataset's rows, and the backbone to pass them through."""
+
+    rows: pa.Table
+    read_images: ImageReader
+    backbone: Backbone
+    store: FeatureStore
+
+
+@dataclass(frozen=True)
+class Probe:
+    precision: Precision
+    seconds_per_image: float
+    width: int
+    device: str
+
+
+def probe(shard: Shard, precision: Precision | None, *, threads: int) -> Probe:
+    """Show that the network works, time it, and settle the precision if that is still open."""
+    encoder = _encoder(shard, threads)
+    started = time.perf_counter()
+    batch = next(_batches(shard, len(shard.rows), threads), None)
+    decoding = (time.perf_counter() - started) / len(shard.rows)
+    if batch is None:
+        raise InputError(
+            f"no image among {len(shard.rows)} tried can be read, {shard.rows['name'][0]} for one"
+        )
+    ids, pixels = batch
+    if precision is None:
+        precision = first_that_agrees(encoder, pixels, encoder.fast_precisions())
+        shard.store.record_precision(precision, ids)
+    pixels = pixels[: encoder.batch_size]
+    started = time.perf_counter()
+    features = encode_finite(encoder, pixels, precision)
+    encoding = (time.perf_counter() - started) / len(pixels)
+    if (features == features[0]).all() and (pixels != pixels[0]).any():
+        raise InputError(f"{shard.backbone.weights} gives every image the same features")
+    # On a CPU the two share a core; on a GPU they overlap.
+    seconds = decoding + encoding if encoder.device_name == "cpu" else max(decoding, encoding)
+    return Probe(precision, seconds, features.shape[1], encoder.device_name)
+
+
+def warm_up(shard: Shard, *, threads: int) -> None:
+    """Load the network on a worker that would otherwise wait for the probes."""
+    _encoder(shard, threads)
+
+
+def extract(shard: Shard, precision: Precision, *, threads: int) -> None:
+    encoder = _encoder(shard, threads)
+    done: list[str] = []
+    # One array per shard: a list of small ones between the network's large buffers fragments the heap.
+    features = np.empty((0, 0), np.float32)
+    for ids, pixels in _batches(shard, encoder.batch_size, threads):
+        batch = encode_finite(encoder, pixels, precision)
+        if not np.isfinite(batch).all():
+            raise InputError(f"{shard.backbone.weights} gives NaN or infinite features, even in float32")
+        if not done:
+            features = np.empty((len(shard.rows), batch.shape[1]), np.float32)
+        features[len(done) : len(done) + len(ids)] = batch
+        done += ids
+    if done:
+        shard.store.add(precision, done, features[: len(done)])
+
+
+def _encoder(shard: Shard, threads: int) -> Encoder:
+    encoder = _load_encoder(shard.backbone, shard.store)
+    encoder.use_threads(threads)
+    return encoder
+
+
+@lru_cache(maxsize=1)
+def _load_encoder(backbone: Backbone, store: FeatureStore) -> Encoder:
+    """A worker keeps its last network."""
+    backbone = backbone.on_this_node()
+    if FeatureStore.of(backbone, store.cache) != store:
+        raise InputError(
+            f"{backbone.weights} differs from the weights that the study began with; run it again"
+        )
+    return make_encoder(backbone)
+
+
+def _batches(shard: Shard, size: int, threads: int) -> Iterator[tuple[list[str], Array]]:
+    images = _decode_ahead(shard, size, threads)
+    while batch := dict(islice(images, size)):
+        yield list(batch), np.stack(list(batch.values()))
+
+
+def _decode_ahead(shard: Shard, ahead: int, threads: int) -> Iterator[tuple[str, Array]]:
+    """Ids and pixels, decoded in threads while the caller runs the network. Unreadable images are recorded."""
+    preprocessing = shard.backbone.preprocessing
+
+    def prepare(row_id: str, name: str, content: bytes) -> Array:
+        if digest_bytes(content) != row_id:
+            raise InputError(f"{name} changed while the study ran; run it again")
+        return preprocessing.pixels(decode(content, _DECODING_MARGIN * preprocessing.resized_side))
+
+    ids, names = shard.rows["id"].to_pylist(), shard.rows["name"].to_pylist()
+    waiting = zip(ids, names, shard.read_images(shard.rows), strict=True)
+    pending: deque[tuple[str, Future[Array]]] = deque()
+    unreadable = {}
+    with ThreadPoolExecutor(threads) as decoders:
+        while True:
+            pending.extend(
+                (row[0], decoders.submit(prepare, *row)) for row in islice(waiting, ahead + 1 - len(pending))
+            )
+            if not pending:
+                break
+            row_id, pixels = pending.popleft()
+            try:
+                yield row_id, pixels.result()
+            except UnreadableImage as error:
+                unreadable[row_id] = str(error)
+    if unreadable:
+        record_unreadable(shard.store.cache, unreadable)

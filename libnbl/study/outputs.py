@@ -1,0 +1,135 @@
+"""The output folder's tables and `study.json`, from which the report and the tracking store are drawn."""
+
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow as pa
+
+from libnbl.curves.convergence import SEARCH_VERSION
+from libnbl.curves.fitting import CELL_SCHEMA, RESULT_SCHEMA
+from libnbl.errors import InputError
+from libnbl.files import replacing
+from libnbl.report.tables import Tables
+from libnbl.study.data import StudyData
+from libnbl.study.fits import DIAGNOSTICS_SCHEMA
+from libnbl.study.plan import Plan
+from libnbl.study.searches import SIMULATION_SCHEMA
+from libnbl.study.store import FORMAT_VERSION, Damaged, Shelf, check_format
+
+RECORD = "study.json"
+_NAMES = [CELL_SCHEMA.field("dataset"), CELL_SCHEMA.field("backbone")]
+_SCHEMAS = {
+    "results": RESULT_SCHEMA,
+    "correctness": CELL_SCHEMA.append(pa.field("correct", pa.binary())),
+    "diagnostics": pa.schema([*_NAMES, *DIAGNOSTICS_SCHEMA, pa.field("failure", pa.string())]),
+    "simulation": SIMULATION_SCHEMA,
+}
+_PACKAGES = (
+    "libnbl",
+    "numpy",
+    "scipy",
+    "scikit-learn",
+    "pyarrow",
+    "pillow",
+    "torch",
+    "timm",
+    "ray",
+    "mlflow",
+)
+
+
+def collect(plan: Plan) -> Tables:
+    results = [
+        row
+        for features in plan.feature_sets
+        for head in features.heads
+        for seed in range(plan.study.seeds)
+        for row in features.results(head, seed)
+    ]
+    rows = {
+        "results": results,
+        "correctness": results,
+        "diagnostics": [features.names | (features.diagnostics or {}) for features in plan.feature_sets],
+        "simulation": [search.row(plan.found[search.key]) for search in plan.searches],
+    }
+    return Tables(
+        _record(plan), **{name: pa.Table.from_pylist(rows[name], _SCHEMAS[name]) for name in _SCHEMAS}
+    )
+
+
+def write_outputs(out: Path, tables: Tables) -> None:
+    shelf = Shelf(str(out))
+    for name in _SCHEMAS:
+        if len(table := getattr(tables, name)) or name == "results":
+            shelf.add(name, table)
+        else:
+            shelf.remove(name)
+    with replacing(out / RECORD) as partial:
+        partial.write_text(json.dumps(tables.record, indent=2) + "\n")
+
+
+def read_outputs(out: Path) -> Tables:
+    if not (out / RECORD).is_file() or not (out / "results.parquet").is_file():
+        raise InputError(
+            f"{out} has no {RECORD} and results.parquet; give the output folder of a finished nbl run"
+        )
+    try:
+        record = json.loads((out / RECORD).read_text())
+        check_format(record["format"], out / RECORD)
+        shelf = Shelf(str(out), read_only=True)
+        tables = {
+            name: shelf.read(name) if shelf.has(name) else _SCHEMAS[name].empty_table() for name in _SCHEMAS
+        }
+    except (json.JSONDecodeError, KeyError, Damaged) as error:
+        raise InputError(
+            f"a file in {out} is damaged ({error}); run the study again to rewrite it"
+        ) from error
+    return Tables(record, **tables)
+
+
+def artifacts(out: Path) -> list[Path]:
+    """What the study's MLflow run holds."""
+    names = [*(f"{name}.parquet" for name in _SCHEMAS), RECORD, "report.html", "figures"]
+    return [out / name for name in names if (out / name).exists()]
+
+
+def _record(plan: Plan) -> dict[str, Any]:
+    study = plan.study
+    return {
+        "format": FORMAT_VERSION,
+        "study": study.model_dump(mode="json"),
+        "datasets": {label: _describe(data) for label, data in plan.datasets.items()},
+        "backbones": {label: backbone.identity() for label, backbone in plan.backbones.items()},
+        "missing_backbones": plan.missing,
+        "feature_sets": [features.record() for features in plan.feature_sets],
+        "simulation": study.simulation
+        and {
+            "goal": study.simulation.model_dump(include={"tolerance", "test_rows"})
+            | {"version": SEARCH_VERSION},
+            "heads": {head.label: study.make_head(head).identity() for head in study.heads},
+        },
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+        "hardware": {
+            "system": platform.platform(),
+            "cpus": os.cpu_count(),
+            "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+            "extraction_devices": sorted(plan.devices),
+        },
+    }
+
+
+def _describe(data: StudyData) -> dict[str, Any]:
+    return {
+        "digest": data.digest,
+        "train_rows": data.train_count,
+        "test_rows": len(data.test_codes),
+        "classes": list(data.sampler.classes),
+        "sizes": data.sizes,
+        "profile": data.profile,
+        "notes": data.notes,
+    }

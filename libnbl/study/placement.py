@@ -1,0 +1,64 @@
+"""Where a study runs and where its files go. Nothing here changes a result."""
+
+import os
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel, ConfigDict, Field
+
+from libnbl.errors import InputError
+from libnbl.study.store import is_remote
+from libnbl.study.tracking import check_tracking_uri
+
+_SQLITE = "sqlite:///"
+
+
+class Placement(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    out: Path
+    cache: str = Field(repr=False)
+    address: str | None = None
+    tracking_uri: str | None = Field(None, repr=False)
+
+
+def place(
+    name: str, out: Path | None, cache: str | None, address: str | None, tracking_uri: str | None
+) -> Placement:
+    out = _lasting_folder(out or Path("runs", name))
+    if not cache or not is_remote(cache):
+        cache = str(_lasting_folder(Path(cache or out / "cache")))
+    if tracking_uri := tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"):
+        check_tracking_uri(tracking_uri)
+        if tracking_uri.startswith(_SQLITE):
+            database = Path(tracking_uri.removeprefix(_SQLITE))
+            tracking_uri = f"{_SQLITE}{_lasting_folder(database.parent) / database.name}"
+    return Placement(
+        out=out, cache=cache, address=address or os.environ.get("RAY_ADDRESS"), tracking_uri=tracking_uri
+    )
+
+
+def input_base() -> Path:
+    """What relative inputs start from. Each node has its own copy of a job's uploaded folder, and runs in it."""
+    return Path() if _is_uploaded_copy(Path.cwd()) else Path.cwd()
+
+
+def _lasting_folder(path: Path) -> Path:
+    """Ray deletes the copy that a job runs in, so there a relative path starts where Ray was started."""
+    if any(part.endswith(":") for part in path.parts[:1]):
+        raise InputError(f"{path} must be a folder; only --cache takes an s3:// URI")
+    here = Path.cwd()
+    if _is_uploaded_copy(here):
+        started_in = (Path(process.cwd()) for process in psutil.Process().parents())
+        here = next(folder for folder in started_in if not _is_uploaded_copy(folder))
+    path = here / path.expanduser()
+    if _is_uploaded_copy(path):
+        raise InputError(f"{path} is in Ray's temporary copy of the job's folder; write somewhere that lasts")
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not existing.is_dir():
+        raise InputError(f"cannot write to {path}: {existing} is a file")
+    return path
+
+
+def _is_uploaded_copy(path: Path) -> bool:
+    return "/runtime_resources/working_dir_files/" in str(path)

@@ -1,0 +1,142 @@
+"""Versioned, checksummed Parquet files on a disk or in S3. A file that exists is finished."""
+
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from libnbl.errors import InputError, RunError, first_line
+from libnbl.files import replacing
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = b"libnbl.format"
+_CONCURRENT_READS = 16
+
+
+class Damaged(RunError):
+    """A stored file is gone, cut short or fails its checksum."""
+
+
+def check_format(version: int, path: object) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, from a newer libnbl; upgrade to open it")
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location
+
+
+@cache
+def _file_system(root: str) -> tuple[fs.FileSystem, str]:
+    """Made in each process, so that credentials come from its own environment and travel with no task."""
+    if not is_remote(root):
+        return fs.LocalFileSystem(), root
+    if not root.startswith("s3://"):
+        raise InputError(f"the cache must be a folder or an s3:// URI, not {root}")
+    try:
+        system, base = fs.FileSystem.from_uri(root)
+    except pa.ArrowInvalid as error:
+        raise InputError(f"cannot open the cache {root}: {first_line(error)}") from error
+    return system, base.rstrip("/")
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """A folder of tables under `root`, which is a path or an s3:// URI.
+
+    A damaged file counts as never computed, and is removed unless the shelf is `read_only`.
+    """
+
+    root: str
+    folder: str = ""
+    read_only: bool = False
+
+    def __truediv__(self, name: str) -> "Shelf":
+        return replace(self, folder=f"{self.folder}/{name}")
+
+    def __str__(self) -> str:
+        return _file_system(self.root)[1] + self.folder
+
+    @property
+    def _system(self) -> fs.FileSystem:
+        return _file_system(self.root)[0]
+
+    def _path(self, name: str) -> str:
+        return f"{self}/{name}.parquet"
+
+    def add(self, name: str, table: pa.Table) -> None:
+        # Features hardly compress, and a dictionary of their values only costs time.
+        is_plain = "features" in table.column_names
+        encoded = pa.BufferOutputStream()
+        pq.write_table(
+            table.replace_schema_metadata({_FORMAT_KEY: str(FORMAT_VERSION)}),
+            encoded,
+            use_dictionary=not is_plain,
+            compression="none" if is_plain else "snappy",
+            write_page_checksum=True,
+        )
+        if is_remote(self.root):  # An object appears only when its upload is complete.
+            with self._system.open_output_stream(self._path(name)) as upload:
+                upload.write(encoded.getvalue())
+        else:
+            with replacing(Path(self._path(name))) as partial:
+                partial.write_bytes(encoded.getvalue())
+
+    def has(self, name: str) -> bool:
+        return bool(self._system.get_file_info(self._path(name)).is_file)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._system.delete_file(self._path(name))
+
+    def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        path = self._path(name)
+        try:
+            with (
+                self._system.open_input_file(path) as stream,
+                pq.ParquetFile(stream, page_checksum_verification=True) as file,
+            ):
+                check_format(int((file.schema_arrow.metadata or {}).get(_FORMAT_KEY, FORMAT_VERSION)), path)
+                return file.read(columns, use_threads=False).replace_schema_metadata(None)
+        except (pa.ArrowInvalid, OSError) as error:
+            # Parquet's complaints are OSErrors too, but a failing disk's have a number and S3's name AWS.
+            is_outage = getattr(error, "errno", None) or "AWS Error" in str(error)
+            if is_outage and not isinstance(error, FileNotFoundError):
+                raise
+            if not self.read_only:
+                self.remove(name)
+            raise Damaged(f"{path} is missing or damaged") from error
+
+    def tables(self, columns: list[str] | None = None) -> Iterator[tuple[str, pa.Table]]:
+        """Each whole file's name and table, in the order of the names."""
+
+        def read_if_whole(name: str) -> tuple[str, pa.Table] | None:
+            with suppress(Damaged):
+                return name, self.read(name, columns)
+            return None
+
+        with ThreadPoolExecutor(_CONCURRENT_READS if is_remote(self.root) else 1) as readers:
+            yield from filter(None, readers.map(read_if_whole, self.names()))
+
+    def names(self) -> list[str]:
+        files = self._system.get_file_info(fs.FileSelector(str(self), allow_not_found=True))
+        names = [file.base_name.removesuffix(".parquet") for file in files if file.extension == "parquet"]
+        return sorted(name for name in names if not name.startswith("."))
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for _, table in self.tables():
+            yield from table.to_pylist()
+
+    def leave_mark(self) -> str:
+        """Write an empty table under a new name, to show that writing works."""
+        name = f".{uuid.uuid4().hex}"
+        self.add(name, pa.table({"mark": pa.nulls(0)}))
+        return name

@@ -1,0 +1,1 @@
+"""Arrays in, the papers' quantities out."""

@@ -1,0 +1,71 @@
+"""The constants in the assumptions of Zheng et al. 2023 (section 4.1), measured on a training set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from libnbl.arrays import Floats, Integers
+from libnbl.curves.scaling import scale_in_place
+from libnbl.heads.naive_bayes import PAPER_VARIANCE_FLOOR, NaiveBayes
+
+DIAGNOSTICS_VERSION = 1
+MAX_CLASSES = 2000  # alpha takes K^3 time.
+_MOST_TRIPLES_KEPT = 200_000
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """With D(x) the naive Bayes log-likelihood of class k1 less that of k2, and n features:
+
+    rho0: the least pooled variance, or the least class share if that is smaller.
+    beta: the least |mean of D over class k| / n, over all k and k1 != k2.
+    alpha: the greatest (variance of D over class k) / n.
+
+    `variances` has one entry per feature. `betas` and `alphas` have one per triple, or are a seeded sample.
+    """
+
+    rho0: float
+    beta: float
+    alpha: float
+    variances: Floats
+    betas: Floats
+    alphas: Floats
+
+
+def diagnose(features: Floats, codes: Integers) -> Diagnostics | None:
+    """On min-max scaled features, in K^2 memory. Constant features, which no head uses, do not count.
+
+    None if every feature is constant.
+    """
+    scaled = np.compress(np.ptp(features, axis=0) > 0, features, axis=1)
+    if not (width := scaled.shape[1]):
+        return None
+    scale_in_place(scaled, "min-max")
+    head = NaiveBayes(variance_floor=PAPER_VARIANCE_FLOOR).fit(scaled, codes)
+    class_count = len(head.classes_)
+    first, second = np.triu_indices(class_count, 1)
+    random = np.random.default_rng(0)
+    beta, alpha, betas, alphas = np.inf, 0.0, [], []
+    for k in range(class_count):
+        # D is a difference of two scores, so their means and covariance give it for every pair.
+        scores = head.class_scores(scaled[codes == k].astype(np.float64)) - np.log(head.class_prior_)
+        means = scores.mean(axis=0)
+        scores -= means
+        spread = scores.T @ scores
+        own = spread.diagonal().copy()
+        spread *= -2
+        spread += own
+        spread += own[:, None]
+        beta = min(beta, np.diff(np.sort(means)).min())
+        alpha = max(alpha, spread.max() / len(scores))
+        kept = random.choice(len(first), min(len(first), _MOST_TRIPLES_KEPT // class_count), replace=False)
+        betas.append(np.abs(means[first[kept]] - means[second[kept]]))
+        alphas.append(spread[first[kept], second[kept]] / len(scores))
+    return Diagnostics(
+        rho0=float(min(head.variances_.min(), head.class_prior_.min())),
+        beta=float(beta / width),
+        alpha=float(alpha / width),
+        variances=head.variances_,
+        betas=np.concatenate(betas) / width,
+        alphas=np.concatenate(alphas) / width,
+    )

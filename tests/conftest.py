@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from hypothesis import settings
+from sklearn.datasets import load_digits
+from support import clean_results
+from threadpoolctl import threadpool_limits
+
+from libnbl.downloads import HubFile
+from libnbl.study.tracking import QUIET
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "SLURM_JOB_ID", "SLURM_CPUS_ON_NODE"):
+    os.environ.pop(name, None)
+os.environ.update(QUIET, AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_downloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBL_DOWNLOADS", str(tmp_path / "downloads"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_thread():
+    """These problems are small, and spinning threads slow them on a busy machine."""
+    with threadpool_limits(1):
+        yield
+
+
+@pytest.fixture(scope="session")
+def digits():
+    X, y = load_digits(return_X_y=True)
+    return X[:1200], y[:1200], X[1200:], y[1200:]
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    """The name of real pretrained weights, which are then in the hub's cache."""
+    HubFile("timm/resnet18.a1_in1k", "model.safetensors").fetch()
+    return "timm:resnet18.a1_in1k"
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    """The output folder of an undisturbed run of `support.STUDY`."""
+    return clean_results(tmp_path_factory.mktemp("clean"))

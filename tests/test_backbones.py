@@ -1,0 +1,180 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from support import scene
+
+from libnbl.backbones import PAPER_BACKBONES, BackboneSpec, resolve_backbone
+from libnbl.backbones.encoder import make_encoder
+from libnbl.backbones.precision import agrees, encode_finite, first_that_agrees
+from libnbl.backbones.preprocessing import CLIP, IMAGENET, UNIT_RANGE, Preprocessing, stretched
+from libnbl.errors import InputError
+
+PICTURES = [scene(120 + 40 * seed, 200 - 15 * seed, seed) for seed in range(6)]
+
+
+def backbone(name, preprocessing="native", **settings):
+    return resolve_backbone(BackboneSpec(name=name, **settings), preprocessing)
+
+
+def pixels_for(chosen):
+    return np.stack([chosen.preprocessing.pixels(picture) for picture in PICTURES])
+
+
+def features(chosen):
+    return make_encoder(chosen)(pixels_for(chosen), "float32")
+
+
+def saved(architecture, path, wrap=lambda tensors: tensors, **arguments):
+    torch.manual_seed(0)
+    model = timm.create_model(architecture, **arguments).eval()
+    torch.save(wrap(model.state_dict()), path)
+    return model
+
+
+def test_features_are_timms_own_and_ignore_batch_mates(resnet18):
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    with torch.no_grad():
+        expected = model(torch.stack([transform(picture) for picture in PICTURES])).numpy()
+    chosen = backbone(resnet18)
+    encoder, pixels = make_encoder(chosen), pixels_for(chosen)
+    together = encoder(pixels, "float32")
+    np.testing.assert_allclose(together, expected, atol=0.02)
+    np.testing.assert_allclose(encoder(pixels[2:3], "float32"), together[2:3], atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("size", [(32, 32), (300, 200), (151, 400)])
+def test_geometry_is_timms(mode, size):
+    picture = scene(*size)
+    ours = Preprocessing(IMAGENET, 64, 0.875, mode, "bilinear").pixels(picture)
+    theirs = timm.data.create_transform(
+        64, crop_pct=0.875, crop_mode=mode, interpolation="bilinear", normalize=False
+    )
+    difference = np.abs(ours - theirs(picture).permute(1, 2, 0).numpy().astype(float))
+    assert difference.max() <= 1
+
+
+def test_the_papers_preprocessing_stretches_and_borrows_clips_statistics():
+    expected = np.asarray(PICTURES[0].resize((224, 224), Image.Resampling.BICUBIC))
+    for name in PAPER_BACKBONES:
+        chosen = backbone(name, "paper").preprocessing
+        assert chosen == stretched(UNIT_RANGE if name in ("vit", "simclr") else CLIP)
+        np.testing.assert_array_equal(chosen.pixels(PICTURES[0]), expected)
+    assert backbone("timm:resnet50.tv_in1k", "paper").identity() == backbone("resnet", "paper").identity()
+
+
+def test_low_precision_is_kept_only_if_centred_features_agree(resnet18):
+    exact = np.random.default_rng(0).normal(size=(32, 500))
+    noise = np.random.default_rng(1).normal(size=exact.shape)
+    assert agrees(exact, exact + 0.01 * noise)
+    assert not agrees(exact + 100, exact + 100 + noise)  # The plain cosine here is 0.99995.
+    assert not agrees(exact, exact * np.nan)
+
+    chosen = backbone(resnet18, input_size=64)
+    encoder, pixels = make_encoder(chosen), pixels_for(chosen)
+    assert first_that_agrees(encoder, pixels, ["float16"]) == "float16"
+    assert not np.array_equal(encoder(pixels, "float16"), encoder(pixels, "float32"))
+
+
+def test_overflow_in_half_precision_falls_back_to_float32(tmp_path):
+    saved(
+        "resnet10t",
+        tmp_path / "hot.pt",
+        lambda tensors: tensors | {"conv1.0.weight": tensors["conv1.0.weight"] * 1e6},
+    )
+    chosen = backbone("timm:resnet10t", checkpoint=tmp_path / "hot.pt", input_size=32)
+    encoder, pixels = make_encoder(chosen), pixels_for(chosen)
+    assert not np.isfinite(encoder(pixels, "float16")).all()
+    assert first_that_agrees(encoder, pixels, ["float16"]) == "float32"
+    np.testing.assert_allclose(
+        encode_finite(encoder, pixels, "float16"), encoder(pixels, "float32"), rtol=1e-3
+    )
+
+
+def test_running_out_of_memory_halves_the_batch(resnet18):
+    def refuse_large_batches(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    chosen = backbone(resnet18, input_size=32)
+    encoder, pixels = make_encoder(chosen), pixels_for(chosen)
+    expected = encoder(pixels, "float32")
+    encoder.networks["float32"].register_forward_pre_hook(refuse_large_batches)
+    np.testing.assert_allclose(encoder(pixels, "float32"), expected, atol=1e-4)
+    assert encoder.batch_size == 2
+
+
+@pytest.mark.parametrize("pooling", ["default", "token", "avg", "max"])
+def test_a_users_checkpoint_with_another_head_size_and_pooling(pooling, tmp_path):
+    def as_trained(tensors):
+        return {"epoch": 3, "state_dict": {f"module.{key}": value for key, value in tensors.items()}}
+
+    model = saved("test_vit", tmp_path / "mine.pth", as_trained, num_classes=7)
+    chosen = backbone("timm:test_vit", checkpoint=tmp_path / "mine.pth", pooling=pooling)
+    mean, deviation = (torch.tensor(channels) for channels in chosen.preprocessing.normalisation)
+    with torch.no_grad():
+        tokens = model.forward_features(
+            ((torch.tensor(pixels_for(chosen)) / 255 - mean) / deviation).permute(0, 3, 1, 2)
+        )
+    expected = {"avg": tokens[:, 1:].mean(1), "max": tokens[:, 1:].amax(1)}.get(pooling, tokens[:, 0])
+    np.testing.assert_allclose(features(chosen), expected, atol=1e-4)
+
+
+def test_a_transformer_takes_another_input_size(tmp_path):
+    save_file(saved("test_vit", tmp_path / "unused").state_dict(), tmp_path / "mine.safetensors")
+    native, small = (
+        backbone("timm:test_vit", checkpoint=tmp_path / "mine.safetensors", input_size=size)
+        for size in (None, 64)
+    )
+    assert features(small).shape == features(native).shape
+    assert small.identity() != native.identity()
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "wrap", "message"),
+    [
+        ("resnet34", dict, "it also has layer1.2"),
+        ("test_vit", dict, "it lacks conv1.weight"),
+        ("resnet26", dict, "size mismatch"),
+        (
+            "resnet18",
+            lambda tensors: {k: v for k, v in tensors.items() if "layer4" not in k},
+            "it lacks layer4",
+        ),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(architecture, wrap, message, tmp_path):
+    saved(architecture, tmp_path / "other.pt", wrap)
+    with pytest.raises(InputError, match=f"other.pt does not fit resnet18.*{message}"):
+        features(backbone("timm:resnet18", checkpoint=tmp_path / "other.pt"))
+
+
+def test_pickled_code_is_never_run(tmp_path):
+    torch.save({"state_dict": Payload(tmp_path / "ran")}, tmp_path / "trap.pt")
+    with pytest.raises(InputError, match="pickled code is never run"):
+        features(backbone("timm:resnet18", checkpoint=tmp_path / "trap.pt"))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_the_cpus_features(resnet18, monkeypatch):
+    chosen = backbone(resnet18)
+    encoder, pixels = make_encoder(chosen), pixels_for(chosen)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    on_cpu = features(chosen)
+    np.testing.assert_allclose(encoder(pixels, "float32"), on_cpu, atol=1e-3)
+    assert agrees(on_cpu, encoder(pixels, encoder.fast_precisions()[0]))

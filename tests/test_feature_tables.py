@@ -1,0 +1,99 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import plan_of
+
+from libnbl.datasets import open_dataset
+from libnbl.errors import InputError
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(30, 3)).round(4).astype(np.float32)
+Y = np.arange(30) % 3
+FRAME = pd.DataFrame(X, columns=["a", "b", "c"]).assign(label=Y)
+CSV = FRAME.to_csv(index=False)
+EUROPEAN = FRAME.to_csv(index=False, sep=";", decimal=",")
+
+SAVED_AS = {
+    "bom and crlf": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "semicolons and decimal commas": EUROPEAN,
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "title": "Features, March\n\n" + CSV,
+    "blank rows": CSV.replace("\n", "\n\n,,,\n  \n", 3),
+    "capital and spaces": CSV.replace("label", "Label").replace(",", ", "),
+    "index": FRAME.to_csv(),
+    "index read back": FRAME.rename_axis("Unnamed: 0").to_csv(),
+    "id": FRAME.assign(image_id=RANDOM.permutation(9000)[:30]).to_csv(index=False),
+    "counter": FRAME.assign(specimen=np.arange(101, 131)).to_csv(index=False),
+    "file names": FRAME.assign(photo=[f"{n}.jpg" for n in range(30)]).to_csv(index=False),
+    "float labels": FRAME.astype({"label": float}).to_csv(index=False),
+    "trailing delimiter": CSV.replace("\n", ",\n"),
+}
+
+
+def assert_is_the_clean_table(path):
+    dataset = open_dataset(f"features:{path}")
+    np.testing.assert_array_equal(dataset.features, X)
+    assert dataset.rows["label"].to_pylist() == list(map(str, Y))
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_a_csv_as_people_save_it(how, tmp_path):
+    (tmp_path / "t.csv").write_bytes(SAVED_AS[how].encode())
+    assert_is_the_clean_table(tmp_path / "t.csv")
+
+
+def test_parquet_and_numpy_files(tmp_path):
+    FRAME.set_axis(RANDOM.permutation(500)[:30]).to_parquet(tmp_path / "wide.parquet")
+    FRAME.set_axis(pd.Index(RANDOM.permutation(500)[:30], name="case")).to_parquet(tmp_path / "named.parquet")
+    pq.write_table(pa.table({"features": X.tolist(), "label": Y}), tmp_path / "lists.parquet")
+    np.savez(tmp_path / "arrays.npz", X=np.asfortranarray(X), y=Y)
+    for path in tmp_path.iterdir():
+        assert_is_the_clean_table(path)
+
+
+def test_test_columns_are_matched_by_name(tmp_path):
+    FRAME[:20].to_csv(tmp_path / "train.csv", index=False)
+    FRAME[20:][["label", "c", "a", "b"]].to_parquet(tmp_path / "Test.parquet")
+    assert_is_the_clean_table(tmp_path)
+
+
+def test_row_order_and_class_names_change_no_subset(tmp_path):
+    FRAME.to_csv(tmp_path / "a.csv", index=False)
+    FRAME.sort_values("label").replace({"label": {0: "z", 1: "NA", 2: "b"}}).to_csv(
+        tmp_path / "b.csv", index=False
+    )
+    plan = plan_of(out=tmp_path / "out", datasets=[f"features:{tmp_path}/{name}.csv" for name in "ab"])
+    first, second = plan.datasets.values()
+    assert second.sampler.classes == ["NA", "b", "z"]
+    assert first.rows["id"] == second.rows["id"]
+    np.testing.assert_array_equal(first.sampler.subset(7, 2), second.sampler.subset(7, 2))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,label\n1,2,x\n3,nan,y\n", "row 2, column b"),
+        ("a,b,label\n1,,x\n3,4,y\n", "row 1, column b"),
+        ("a,b,label\n1,2,x\n1e39,4,y\n", "row 2, column a"),
+        ("a,b,label\n1,2,x\n#DIV/0!,4,y\n", "row 2, column a: '#DIV/0!'"),
+        ("a,b,label\n1,5%,x\n3,7%,y\n", "row 1, column b: '5%'"),
+        ('a,b,label\n"1,234",2.5,x\n3,4,y\n', "one decimal mark"),
+        ("a,b,class\n1,2,x\n", "column called label"),
+        ("a,a,label\n1,2,x\n", "more than one column called a"),
+        ("a,b,label\n1,2,x\n1,2\n", "Expected 3 columns"),
+        ("a,b,label\n", "no rows|Empty"),
+    ],
+)
+def test_a_faulty_table_is_refused_by_row_and_column(text, message, tmp_path):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        open_dataset(f"features:{tmp_path}/t.csv")
+
+
+def test_an_archive_is_never_unpickled(tmp_path):
+    np.savez(tmp_path / "t.npz", X=X, y=Y.astype(object))
+    with pytest.raises(InputError, match="pickle"):
+        open_dataset(f"features:{tmp_path}/t.npz")

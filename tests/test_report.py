@@ -1,0 +1,79 @@
+import copy
+import os
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pyarrow as pa
+from support import require, run
+
+from libnbl.report.page import write_report
+from libnbl.study.outputs import read_outputs
+
+NAMES = ["<script>document.title='ran'</script>", "$x^$ [/b] =1+1", "../a/b"]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def with_backbones(tables, names):
+    def repeated(table):
+        place = table.column_names.index("backbone")
+        return pa.concat_tables(
+            table.set_column(place, "backbone", pa.repeat(name, len(table))) for name in names
+        )
+
+    record = copy.deepcopy(tables.record)
+    record["datasets"]["digits"]["notes"] = names
+    parts = {part: repeated(getattr(tables, part)) for part in ("results", "correctness", "diagnostics")}
+    return replace(tables, record=record, **parts)
+
+
+def test_the_page_is_self_contained_and_opens_with_the_findings(clean):
+    page = Page((clean / "report.html").read_text())
+    assert len(page.links) == 2
+    assert all(link.startswith("data:image/png;base64,") for link in page.links)
+    frame = read_outputs(clean).results.to_pandas()
+    best = 100 * frame[frame.m == 1000].groupby("head").error.mean().min()
+    assert re.search(rf"Findings\s+With 1,000 labels of digits, the lowest error is {best:.1f} %", page.text)
+    assert sorted(path.suffix for path in (clean / "figures").iterdir()) == [".pdf", ".pdf", ".png", ".png"]
+
+
+def test_names_stay_text_in_a_real_browser_and_only_our_old_figures_are_removed(clean, tmp_path):
+    out, tables = tmp_path / "out", read_outputs(clean)
+    (out / "figures").mkdir(parents=True)
+    for name in ("mine.png", "curves-gone-012345.png"):
+        (out / "figures" / name).touch()
+    path = write_report(out, with_backbones(tables, NAMES))
+    assert len(list((out / "figures").glob("curves-*"))) == 2 * len(NAMES)
+    assert (out / "figures" / "mine.png").exists()
+
+    require("chromium")
+    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
+    shown = run(
+        [
+            "chromium",
+            *flags,
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            f"--user-data-dir={tmp_path}/profile",
+            "--dump-dom",
+            path.as_uri(),
+        ]
+    )
+    page = Page(shown)
+    assert "script" not in page.tags
+    assert all(name in page.text for name in NAMES)
+    assert "Backbones, best first" in page.text
+    assert len(page.links) == len(NAMES) + 2
