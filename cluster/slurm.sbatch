@@ -26,6 +26,7 @@ state=$(mktemp -d)
 head='' study='' out_of_time=''
 stop() {
     trap '' TERM USR1
+    rm -f "$state/address"
     # Only this job's steps and this script's children.
     ((${#others[@]} == 0)) || scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null || true
     [[ -z $head ]] || kill "$head" 2>/dev/null || true
@@ -52,8 +53,10 @@ export RAY_ADDRESS
 
 # The token travels on standard input, so it is in no command line and on no shared disk.
 for node in "${others[@]}"; do
-    srun --nodes=1 --ntasks=1 --nodelist="$node" --whole --export=ALL --quiet \
-        "$python" "$root/cluster/start_ray.py" --join "$RAY_ADDRESS" --token-from-stdin <"$state/token" >/dev/null &
+    srun --nodes=1 --ntasks=1 --nodelist="$node" --whole --export=ALL \
+        "$python" "$root/cluster/start_ray.py" --join "$RAY_ADDRESS" --token-from-stdin \
+        <"$state/token" >"$state/$node.log" 2>&1 ||
+        { [[ ! -e $state/address ]] || { echo "Ray ended early on $node:"; tail "$state/$node.log"; }; } &
 done
 "$python" "$root/cluster/slurm_steps.py" await-nodes "$SLURM_JOB_NUM_NODES"
 

@@ -15,12 +15,8 @@ def head_ip(peer: str | None = None) -> None:
     if peer is None:
         print("127.0.0.1")
         return
-    described = subprocess.run(
-        ["scontrol", "show", "node", peer], capture_output=True, text=True, check=True
-    ).stdout
-    address = next(
-        word.removeprefix("NodeAddr=") for word in described.split() if word.startswith("NodeAddr=")
-    )
+    described = subprocess.run(["scontrol", "show", "node", peer], capture_output=True, text=True, check=True).stdout
+    address = next(word.removeprefix("NodeAddr=") for word in described.split() if word.startswith("NodeAddr="))
     with socket.socket(type=socket.SOCK_DGRAM) as route:
         route.connect((address, 1))  # Sends nothing.
         print(route.getsockname()[0])

@@ -13,7 +13,7 @@ import sys
 import time
 from ipaddress import ip_address
 from pathlib import Path
-from socket import gethostbyname
+from socket import create_server, gethostbyname
 
 import psutil
 
@@ -28,14 +28,10 @@ _SHARED_MEMORY_SHARE, _TASK_MEMORY_SHARE = 0.25, 0.55  # The rest is for the dri
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     role = parser.add_mutually_exclusive_group()
-    role.add_argument(
-        "--listen", metavar="IP", help="the head's address for other nodes; by default loopback only"
-    )
+    role.add_argument("--listen", metavar="IP", help="the head's address for other nodes; by default loopback only")
     role.add_argument("--join", metavar="HOST:PORT", help="be a worker of this head")
     parser.add_argument("--ready-file", type=Path, help="write the head's HOST:PORT here once it is up")
-    parser.add_argument(
-        "--token-from-stdin", action="store_true", help="for a worker with no copy of the token"
-    )
+    parser.add_argument("--token-from-stdin", action="store_true", help="for a worker with no copy of the token")
     ours, passed_on = parser.parse_known_args()
 
     token = Path(os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")).expanduser().absolute()
@@ -46,24 +42,14 @@ def main() -> int:
         if ours.token_from_stdin:
             token = ensure_token(folder / "token")
             token.write_text(sys.stdin.read())
-        settings = node_settings(
-            folder, ensure_token(token), loopback=ip_address(gethostbyname(host)).is_loopback
-        )
+        settings = node_settings(folder, ensure_token(token), loopback=ip_address(gethostbyname(host)).is_loopback)
         # A job's entrypoint finds this Python first.
         settings["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        command = [
-            sys.executable,
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--block",
-            f"--temp-dir={folder}",
-            *_ANY_PORTS,
-        ]
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder}", *_ANY_PORTS]
         if ours.join:
             command += [f"--address={ours.join}"]
         else:
-            command += ["--head", f"--node-ip-address={host}", "--ray-client-server-port=0"]
+            command += ["--head", f"--node-ip-address={host}", f"--ray-client-server-port={_free_port(host)}"]
         with subprocess.Popen([*command, *_slurm_limits(), *passed_on], env=os.environ | settings) as node:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: node.terminate())
@@ -72,14 +58,18 @@ def main() -> int:
             return node.wait()
 
 
+def _free_port(host: str) -> int:
+    """For the one server of Ray's that neither takes port 0 nor can be turned off."""
+    with create_server((host, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
 def _slurm_limits() -> list[str]:
     """Ray sees the whole machine, not the allocation."""
     if "SLURM_CPUS_ON_NODE" not in os.environ:
         return []
     cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
-    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or cpus * int(
-        os.environ.get("SLURM_MEM_PER_CPU", 0)
-    )
+    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or cpus * int(os.environ.get("SLURM_MEM_PER_CPU", 0))
     # Where Slurm does not count memory, take as large a share of it as of the cores.
     memory = (megabytes << 20) or psutil.virtual_memory().total * min(1, cpus / (os.cpu_count() or cpus))
     return [

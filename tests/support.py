@@ -35,12 +35,7 @@ def offline(**more):
 
 def run(command, *, code=0, cwd=None, env=None, timeout=400):
     done = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        env=env or offline(),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
+        list(map(str, command)), cwd=cwd, env=env or offline(), capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == code, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -157,9 +152,7 @@ def tracked_runs(where):
     from mlflow import MlflowClient
 
     client = MlflowClient(f"sqlite:///{where}/mlflow.db" if isinstance(where, Path) else where)
-    return client, client.search_runs(
-        [experiment.experiment_id for experiment in client.search_experiments()]
-    )
+    return client, client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
 
 
 def encoded(pixels, format="PNG", **options):

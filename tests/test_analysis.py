@@ -28,9 +28,7 @@ def simulated_verdicts(lead, trials):
     random = np.random.default_rng(0)
     for _ in range(trials):
         difficulty = random.random(1000)
-        yield compare(
-            simulated_curve(random, FALLING, difficulty), simulated_curve(random, FALLING + lead, difficulty)
-        )
+        yield compare(simulated_curve(random, FALLING, difficulty), simulated_curve(random, FALLING + lead, difficulty))
 
 
 def test_with_equal_seeds_the_interval_is_wilsons():
@@ -77,15 +75,10 @@ def test_backbones_are_ranked_across_datasets_with_ties_marked():
     difficulty = random.random(1000)
 
     def backbones(**offsets):
-        return {
-            name: {"lr": simulated_curve(random, FALLING + offset, difficulty)}
-            for name, offset in offsets.items()
-        }
+        return {name: {"lr": simulated_curve(random, FALLING + offset, difficulty)} for name, offset in offsets.items()}
 
-    ranks, by_dataset = rank_backbones(
-        {"x": backbones(c=0.2, a=0, b=0.1), "y": backbones(a=0, b=0.003, c=0.1)}
-    )
-    assert (ranks["c"], list(ranks)[0]) == (3, "a")
+    ranks, by_dataset = rank_backbones({"x": backbones(c=0.2, a=0, b=0.1), "y": backbones(a=0, b=0.003, c=0.1)})
+    assert (ranks["c"], next(iter(ranks))) == (3, "a")
     assert not by_dataset["x"]["b"].ties_first
     assert by_dataset["y"]["a"].ties_first or by_dataset["y"]["b"].ties_first
 

@@ -53,9 +53,7 @@ def test_features_are_timms_own_and_ignore_batch_mates(resnet18):
 def test_geometry_is_timms(mode, size):
     picture = scene(*size)
     ours = Preprocessing(IMAGENET, 64, 0.875, mode, "bilinear").pixels(picture)
-    theirs = timm.data.create_transform(
-        64, crop_pct=0.875, crop_mode=mode, interpolation="bilinear", normalize=False
-    )
+    theirs = timm.data.create_transform(64, crop_pct=0.875, crop_mode=mode, interpolation="bilinear", normalize=False)
     difference = np.abs(ours - theirs(picture).permute(1, 2, 0).numpy().astype(float))
     assert difference.max() <= 1
 
@@ -84,17 +82,13 @@ def test_low_precision_is_kept_only_if_centred_features_agree(resnet18):
 
 def test_overflow_in_half_precision_falls_back_to_float32(tmp_path):
     saved(
-        "resnet10t",
-        tmp_path / "hot.pt",
-        lambda tensors: tensors | {"conv1.0.weight": tensors["conv1.0.weight"] * 1e6},
+        "resnet10t", tmp_path / "hot.pt", lambda tensors: tensors | {"conv1.0.weight": tensors["conv1.0.weight"] * 1e6}
     )
     chosen = backbone("timm:resnet10t", checkpoint=tmp_path / "hot.pt", input_size=32)
     encoder, pixels = make_encoder(chosen), pixels_for(chosen)
     assert not np.isfinite(encoder(pixels, "float16")).all()
     assert first_that_agrees(encoder, pixels, ["float16"]) == "float32"
-    np.testing.assert_allclose(
-        encode_finite(encoder, pixels, "float16"), encoder(pixels, "float32"), rtol=1e-3
-    )
+    np.testing.assert_allclose(encode_finite(encoder, pixels, "float16"), encoder(pixels, "float32"), rtol=1e-3)
 
 
 def test_running_out_of_memory_halves_the_batch(resnet18):
@@ -129,8 +123,7 @@ def test_a_users_checkpoint_with_another_head_size_and_pooling(pooling, tmp_path
 def test_a_transformer_takes_another_input_size(tmp_path):
     save_file(saved("test_vit", tmp_path / "unused").state_dict(), tmp_path / "mine.safetensors")
     native, small = (
-        backbone("timm:test_vit", checkpoint=tmp_path / "mine.safetensors", input_size=size)
-        for size in (None, 64)
+        backbone("timm:test_vit", checkpoint=tmp_path / "mine.safetensors", input_size=size) for size in (None, 64)
     )
     assert features(small).shape == features(native).shape
     assert small.identity() != native.identity()
@@ -150,11 +143,7 @@ class Payload:
         ("resnet34", dict, "it also has layer1.2"),
         ("test_vit", dict, "it lacks conv1.weight"),
         ("resnet26", dict, "size mismatch"),
-        (
-            "resnet18",
-            lambda tensors: {k: v for k, v in tensors.items() if "layer4" not in k},
-            "it lacks layer4",
-        ),
+        ("resnet18", lambda tensors: {k: v for k, v in tensors.items() if "layer4" not in k}, "it lacks layer4"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(architecture, wrap, message, tmp_path):

@@ -19,12 +19,8 @@ def test_diagnostics_equal_their_definitions(seed, counts):
     X = minmax_scale(raw)
     groups = [X[y == k] for k in range(len(counts))]
     variances = sum(len(group) * group.var(axis=0) for group in groups) / len(y)
-    likelihoods = [
-        norm.logpdf(X, group.mean(axis=0), np.sqrt(variances + 1e-9)).sum(axis=1) for group in groups
-    ]
-    gaps = [
-        (first - second)[y == k] for first, second in permutations(likelihoods, 2) for k in range(len(counts))
-    ]
+    likelihoods = [norm.logpdf(X, group.mean(axis=0), np.sqrt(variances + 1e-9)).sum(axis=1) for group in groups]
+    gaps = [(first - second)[y == k] for first, second in permutations(likelihoods, 2) for k in range(len(counts))]
 
     found = diagnose(np.column_stack([raw, np.ones(len(y))]), y)
     assert found.rho0 == pytest.approx(min(variances.min(), min(counts) / len(y)))

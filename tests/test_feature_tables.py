@@ -62,9 +62,7 @@ def test_test_columns_are_matched_by_name(tmp_path):
 
 def test_row_order_and_class_names_change_no_subset(tmp_path):
     FRAME.to_csv(tmp_path / "a.csv", index=False)
-    FRAME.sort_values("label").replace({"label": {0: "z", 1: "NA", 2: "b"}}).to_csv(
-        tmp_path / "b.csv", index=False
-    )
+    FRAME.sort_values("label").replace({"label": {0: "z", 1: "NA", 2: "b"}}).to_csv(tmp_path / "b.csv", index=False)
     plan = plan_of(out=tmp_path / "out", datasets=[f"features:{tmp_path}/{name}.csv" for name in "ab"])
     first, second = plan.datasets.values()
     assert second.sampler.classes == ["NA", "b", "z"]

@@ -40,9 +40,7 @@ def synthetic(key, shape):
 def tensors_of(name):
     with (GOLDEN / f"{name}.keys.tsv").open() as file:
         return {
-            row["key"]: torch.tensor(synthetic(row["key"], json.loads(row["shape"]))).to(
-                getattr(torch, row["dtype"])
-            )
+            row["key"]: torch.tensor(synthetic(row["key"], json.loads(row["shape"]))).to(getattr(torch, row["dtype"]))
             for row in csv.DictReader(file, delimiter="\t")
         }
 
@@ -64,11 +62,7 @@ def assert_golden(name, golden_name, checkpoint):
 def test_moco_as_training_saves_it_in_the_old_format(tmp_path):
     query = tensors_of("moco_v2")
     key = {name.replace("encoder_q", "encoder_k"): value + 1 for name, value in query.items()}
-    checkpoint = {
-        "epoch": 800,
-        "arch": "resnet50",
-        "state_dict": query | key | {"module.queue": torch.ones(128, 4)},
-    }
+    checkpoint = {"epoch": 800, "arch": "resnet50", "state_dict": query | key | {"module.queue": torch.ones(128, 4)}}
     torch.save(checkpoint, tmp_path / "moco.pth.tar", _use_new_zipfile_serialization=False)
     assert_golden("moco", "moco_v2", tmp_path / "moco.pth.tar")
 
@@ -92,9 +86,7 @@ def test_mae_gives_the_class_token(tmp_path):
     encoder = timm.create_model("vit_base_patch16_224", num_classes=0).eval().requires_grad_(False)
     torch.save({"model": encoder.state_dict()}, tmp_path / "mae.pth")
     image = torch.rand(1, 3, 224, 224)
-    torch.testing.assert_close(
-        network("mae", tmp_path / "mae.pth")(image), encoder.forward_features(image)[:, 0]
-    )
+    torch.testing.assert_close(network("mae", tmp_path / "mae.pth")(image), encoder.forward_features(image)[:, 0])
 
 
 def test_clip_keeps_its_projection(tmp_path):

@@ -19,16 +19,12 @@ def test_passes_scikit_learns_checks(head):
     assert [(each["check_name"], each["exception"]) for each in outcomes if each["status"] == "failed"] == []
 
 
-@pytest.mark.parametrize(
-    "head", [NaiveBayes(), NaiveBayes(variance_floor=1e-9), LogisticRegression()], ids=repr
-)
+@pytest.mark.parametrize("head", [NaiveBayes(), NaiveBayes(variance_floor=1e-9), LogisticRegression()], ids=repr)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_constant_feature_has_no_effect(head, dtype, digits):
     X, y, X_test, _ = (part[:300].astype(dtype) for part in digits)
     plain = head.fit(X / 16, y).predict_proba(X_test / 16)
-    padded = head.fit(np.insert(X / 16, 0, 0.3, axis=1), y).predict_proba(
-        np.insert(X_test / 16, 0, 9, axis=1)
-    )
+    padded = head.fit(np.insert(X / 16, 0, 0.3, axis=1), y).predict_proba(np.insert(X_test / 16, 0, 9, axis=1))
     np.testing.assert_allclose(padded, plain, atol=5e-3)
 
 

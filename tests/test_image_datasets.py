@@ -97,22 +97,14 @@ def write_hub_parquet(path, contents, numbers, names=None, column="label", **opt
 def test_parquet_classes_are_matched_by_name_and_any_rows_can_be_read(tmp_path):
     zeros, ones = digit_files(0, 0, 160), digit_files(1, 0, 160)
     root = tmp_path / "d" / "data"
-    write_hub_parquet(
-        root / "train-00000-of-00002.parquet", zeros[:150], [0] * 150, ["zero", "one"], row_group_size=70
-    )
+    write_hub_parquet(root / "train-00000-of-00002.parquet", zeros[:150], [0] * 150, ["zero", "one"], row_group_size=70)
     write_hub_parquet(root / "train-00001-of-00002.parquet", ones[:150], [1] * 149 + [-1], ["zero", "one"])
     write_hub_parquet(
-        root / "validation.parquet",
-        zeros[150:] + ones[150:],
-        [1] * 10 + [0] * 10,
-        ["one", "zero"],
-        "fine_label",
+        root / "validation.parquet", zeros[150:] + ones[150:], [1] * 10 + [0] * 10, ["one", "zero"], "fine_label"
     )
     write_hub_parquet(root / "test.parquet", zeros[:3], [-1] * 3, ["zero", "one"])
     dataset = open_dataset(f"parquet:{root.parent}")
-    truth = {digest_bytes(content): "zero" for content in zeros} | {
-        digest_bytes(content): "one" for content in ones
-    }
+    truth = {digest_bytes(content): "zero" for content in zeros} | {digest_bytes(content): "one" for content in ones}
     labelled = [row for row in dataset.rows.to_pylist() if row["label"]]
     assert (len(labelled), sum(row["test"] for row in labelled)) == (319, 20)
     assert all(truth[row["id"]] == row["label"] for row in labelled)

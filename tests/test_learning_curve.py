@@ -67,9 +67,7 @@ def test_text_labels_and_gaps_give_the_same_curve(digits):
     X, y, X_test, y_test = digits
     names = np.array(list("zyxwvutsrq"))
     curves = [
-        learning_curve({"nb": NaiveBayes()}, X, rename(y), X_test, rename(y_test), sizes=[25, 200], seeds=2)[
-            "error"
-        ]
+        learning_curve({"nb": NaiveBayes()}, X, rename(y), X_test, rename(y_test), sizes=[25, 200], seeds=2)["error"]
         for rename in (np.asarray, names.take, lambda labels: labels**2 * 10)
     ]
     assert curves[0] == curves[1] == curves[2]
@@ -78,22 +76,14 @@ def test_text_labels_and_gaps_give_the_same_curve(digits):
 def test_two_imbalanced_classes_with_the_default_grid(digits):
     X, y, X_test, y_test = digits
     rows = np.flatnonzero((y != 0) | (np.arange(len(y)) < 100))
-    table = learning_curve(
-        {"nb": NaiveBayes(), "lr": LogisticRegression()}, X[rows], y[rows] == 0, X_test, y_test == 0
-    )
+    table = learning_curve({"nb": NaiveBayes(), "lr": LogisticRegression()}, X[rows], y[rows] == 0, X_test, y_test == 0)
     assert (min(table["m"].to_pylist()), max(table["m"].to_pylist())) == (2, len(rows))
     assert table["top5_error"].null_count == table["failure"].null_count == len(table)
-    assert np.isfinite(
-        [table[name].to_numpy() for name in ("error", "balanced_error", "log_loss", "ece")]
-    ).all()
+    assert np.isfinite([table[name].to_numpy() for name in ("error", "balanced_error", "log_loss", "ece")]).all()
 
 
 def test_foreign_failing_and_unconverged_heads_are_all_recorded(digits):
-    heads = {
-        "ridge": RidgeClassifier(),
-        "broken": RidgeClassifier(alpha=-1),
-        "hasty": LogisticRegression(max_iter=1),
-    }
+    heads = {"ridge": RidgeClassifier(), "broken": RidgeClassifier(alpha=-1), "hasty": LogisticRegression(max_iter=1)}
     ridge, broken, hasty = learning_curve(heads, *digits, shots=[10], seeds=1).to_pylist()
     assert (ridge["m"], ridge["log_loss"]) == (100, None)
     assert ridge["error"] < 0.4

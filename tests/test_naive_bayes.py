@@ -12,17 +12,13 @@ from libnbl import NaiveBayes
 def blobs(seed, classes, rows=200, width=6):
     random = np.random.default_rng(seed)
     y = np.concatenate([np.arange(classes), random.choice(classes, rows, p=random.dirichlet([5] * classes))])
-    return random.normal(size=(classes, width))[y] + random.normal(size=(len(y), width)) * (
-        1 + y[:, None] / 4
-    ), y
+    return random.normal(size=(classes, width))[y] + random.normal(size=(len(y), width)) * (1 + y[:, None] / 4), y
 
 
 def papers_posterior(X, y, X_test):
     groups = [X[y == k] for k in np.unique(y)]
     priors = [len(group) / len(X) for group in groups]
-    deviation = np.sqrt(
-        sum(prior * group.var(axis=0) for prior, group in zip(priors, groups, strict=True)) + 1e-9
-    )
+    deviation = np.sqrt(sum(prior * group.var(axis=0) for prior, group in zip(priors, groups, strict=True)) + 1e-9)
     joint = [norm.logpdf(X_test, group.mean(axis=0), deviation).sum(axis=1) for group in groups]
     return softmax(np.transpose(joint) + np.log(priors), axis=1)
 

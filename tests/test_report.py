@@ -30,9 +30,7 @@ class Page(HTMLParser):
 def with_backbones(tables, names):
     def repeated(table):
         place = table.column_names.index("backbone")
-        return pa.concat_tables(
-            table.set_column(place, "backbone", pa.repeat(name, len(table))) for name in names
-        )
+        return pa.concat_tables(table.set_column(place, "backbone", pa.repeat(name, len(table))) for name in names)
 
     record = copy.deepcopy(tables.record)
     record["datasets"]["digits"]["notes"] = names
@@ -60,7 +58,7 @@ def test_names_stay_text_in_a_real_browser_and_only_our_old_figures_are_removed(
     assert (out / "figures" / "mine.png").exists()
 
     require("chromium")
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
     shown = run(
         [

@@ -37,24 +37,22 @@ from support import (
     write,
 )
 
-COLUMNS = "dataset backbone head m seed error balanced_error top5_error log_loss ece fit_seconds iterations converged failure"
+METRICS = ["error", "balanced_error", "top5_error", "log_loss", "ece", "fit_seconds", "iterations", "converged"]
 
 
 def test_results_are_what_scikit_learn_gets_from_the_same_pixels(clean):
     table = pq.read_table(clean / "results.parquet")
-    assert " ".join(table.column_names) == COLUMNS
-    frame = table.to_pandas().set_index(["dataset", "backbone", "head", "m", "seed"], verify_integrity=True)
-    assert len(frame) == 2 * 3 * 12
+    assert table.column_names == ["dataset", "backbone", "head", "m", "seed", *METRICS, "failure"]
+    frame = table.to_pandas().set_index(["dataset", "backbone", "head", "m", "seed"])
+    assert len(frame) == len(set(frame.index)) == 2 * 3 * 12
     assert frame.converged.all()
 
     (data,) = plan_of(study="demo", out=clean).datasets.values()
-    X = np.array(
-        [np.frombuffer(content[-64:], np.uint8) for content in data.rows["content"].to_pylist()]
-    ).repeat(3, axis=1)
-    y, rows = np.array(data.rows["label"].to_pylist()), data.sampler.subset(200, seed=7)
-    reference = make_pipeline(MinMaxScaler(), LogisticRegression(tol=1e-8, max_iter=999)).fit(
-        X[rows], y[rows]
+    X = np.array([np.frombuffer(content[-64:], np.uint8) for content in data.rows["content"].to_pylist()]).repeat(
+        3, axis=1
     )
+    y, rows = np.array(data.rows["label"].to_pylist()), data.sampler.subset(200, seed=7)
+    reference = make_pipeline(MinMaxScaler(), LogisticRegression(tol=1e-8, max_iter=999)).fit(X[rows], y[rows])
     expected = 1 - reference.score(X[data.train_count :], y[data.train_count :])
     assert frame.error["digits", "pixels", "lr", 200, 7] == pytest.approx(expected, abs=0.003)
 
@@ -73,11 +71,9 @@ def test_mlflow_has_every_metric_of_every_fit_the_means_and_the_report(clean):
             continue
         rows = frame[frame["head"] == parameters["head"]]
         rows = rows if kind == "mean" else rows[rows.seed == int(parameters["seed"])]
-        for name in ("error", "balanced_error", "top5_error", "log_loss", "ece", "fit_seconds", "converged"):
-            logged = {
-                metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, name)
-            }
-            assert logged == pytest.approx(rows.groupby("m")[name].mean().to_dict())
+        for name in METRICS:
+            logged = {metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, name)}
+            assert logged == pytest.approx(rows.groupby("m")[name].mean().dropna().to_dict())
 
 
 def test_a_second_run_of_a_moved_folder_computes_nothing_and_needs_no_ray(clean, tmp_path):
@@ -129,16 +125,9 @@ def test_a_killed_run_is_private_leaves_no_process_and_carries_on(number, clean,
         env = offline(HOME=home, http_proxy=url, https_proxy=url, no_proxy="127.0.0.1,localhost")
         command = [*NBL, "run", *STUDY, "--out", out]
         with started(
-            command,
-            tmp_path / "log",
-            env=env,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            command, tmp_path / "log", env=env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         ) as driver:
-            wait_for(
-                lambda: cache_files(out, "fits" if number == signal.SIGKILL else "features"),
-                "some work",
-                driver,
-            )
+            wait_for(lambda: cache_files(out, "fits" if number == signal.SIGKILL else "features"), "some work", driver)
             family = descendants(driver)
             driver.send_signal(signal.SIGSTOP)
             assert hosts_in_use(family) == {"127.0.0.1"}
@@ -180,17 +169,7 @@ def test_a_folder_through_a_real_network_as_the_study_and_the_folder_grow(resnet
     first = results(out)
     assert np.mean([row["error"] for row in first if row["m"] == 9]) < 0.25
 
-    larger = [
-        *skipping,
-        "--backbone",
-        resnet18,
-        "--set",
-        "seeds=3",
-        "--set",
-        "sizes=3,9,18",
-        "--set",
-        "heads=nb,lr",
-    ]
+    larger = [*skipping, "--backbone", resnet18, "--set", "seeds=3", "--set", "sizes=3,9,18", "--set", "heads=nb,lr"]
     nbl(*larger, cwd=tmp_path)
     assert all(row in results(out) for row in first)
     assert (len(stored_keys(out, "features")), len(stored_keys(out, "fits"))) == (60, 18)
@@ -198,11 +177,7 @@ def test_a_folder_through_a_real_network_as_the_study_and_the_folder_grow(resnet
     curves = [run for run in runs if run.data.tags["kind"] != "study"]
     assert len(curves) == 2 * (3 + 1)
     for run in curves:
-        assert sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "error")) == [
-            3,
-            9,
-            18,
-        ]
+        assert sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "error")) == [3, 9, 18]
         assert "outdated" not in run.data.tags
 
     write(photos / "<script>" / "new.png", digit_files(0, 99, 100)[0])
@@ -210,18 +185,14 @@ def test_a_folder_through_a_real_network_as_the_study_and_the_folder_grow(resnet
     assert len(stored_keys(out, "features")) == 61
     assert len(stored_keys(out, "fits")) < 2 * 18
     now = [run for run in tracked_runs(out)[1] if run.data.tags["kind"] != "study"]
-    assert {run.info.run_id for run in now if "outdated" in run.data.tags} == {
-        run.info.run_id for run in curves
-    }
+    assert {run.info.run_id for run in now if "outdated" in run.data.tags} == {run.info.run_id for run in curves}
     assert len(now) == 2 * len(curves)
 
 
 def test_a_fit_that_always_fails_is_reported_while_the_others_finish(digits, tmp_path):
     np.savez(tmp_path / "huge.npz", X=digits[0] * 1e30, y=digits[1])
     heads = 'heads=["lr", { name = "lr", label = "raw", scaling = "none" }]'
-    output = nbl(
-        "run", "--dataset", "features:huge.npz", "--set", heads, "--set", "sizes=900", cwd=tmp_path, code=1
-    )
+    output = nbl("run", "--dataset", "features:huge.npz", "--set", heads, "--set", "sizes=900", cwd=tmp_path, code=1)
     assert "Failed fits: 5 of raw / none / features:huge.npz: FloatingPointError" in output
     for row in results(tmp_path / "runs" / "huge"):
         assert (row["error"] is None, row["failure"] is not None) == (row["head"] == "raw",) * 2
@@ -231,8 +202,5 @@ def test_a_fit_that_always_fails_is_reported_while_the_others_finish(digits, tmp
 def test_a_checkpoint_that_does_not_fit_is_refused_before_any_extraction(resnet18, tmp_path):
     weights = plan_of(study="demo", out=tmp_path, backbones=[resnet18]).backbones[resnet18].weights
     backbones = f'backbones=["pixels", {{ name = "timm:resnet34", checkpoint = "{weights}" }}]'
-    assert (
-        "does not fit resnet34"
-        in nbl("run", "demo", "--set", backbones, "--out", tmp_path, code=2).splitlines()[-1]
-    )
+    assert "does not fit resnet34" in nbl("run", "demo", "--set", backbones, "--out", tmp_path, code=2).splitlines()[-1]
     assert not stored_keys(tmp_path, "features")

@@ -21,9 +21,7 @@ def test_the_mixture_has_the_papers_moments_and_grows_by_appending():
 def test_the_bayes_error_is_that_of_the_true_model(classes):
     mixture = Mixture(classes, 4)
     X, y = mixture.draw(200_000, seed=1)
-    assert 1 - NaiveBayes(variance_floor=1e-9).fit(X, y).score(X, y) == pytest.approx(
-        mixture.bayes_error, abs=0.002
-    )
+    assert 1 - NaiveBayes(variance_floor=1e-9).fit(X, y).score(X, y) == pytest.approx(mixture.bayes_error, abs=0.002)
 
 
 def test_the_search_finds_any_threshold():
@@ -48,12 +46,7 @@ def test_the_search_agrees_with_a_full_scan_of_the_same_sample(head, seed):
 
 
 def test_the_preset_runs_and_is_tracked(tmp_path):
-    small = [
-        "simulation.classes=2,3",
-        "simulation.dimensions=[60,240]",
-        "simulation.test_rows=2000",
-        "seeds=3",
-    ]
+    small = ["simulation.classes=2,3", "simulation.dimensions=[60,240]", "simulation.test_rows=2000", "seeds=3"]
     arguments = ["run", "simulation", *(f"--set={setting}" for setting in small), "--out", tmp_path]
     assert "In the simulation, lr needs" in nbl(*arguments)
     table = pq.read_table(tmp_path / "simulation.parquet").to_pandas()
@@ -62,9 +55,7 @@ def test_the_preset_runs_and_is_tracked(tmp_path):
     assert needed["nb", 240] < needed["lr", 60] < needed["lr", 240] / 2
     client, runs = tracked_runs(tmp_path)
     (run,) = (run for run in runs if run.info.run_name == "gaussian-mixture / 3 / lr / seed 1")
-    logged = {
-        metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, "m_converged")
-    }
+    logged = {metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, "m_converged")}
     assert logged == dict(
         table.query("classes == 3 and head == 'lr' and seed == 1")[["dimension", "m_converged"]].values
     )

@@ -31,11 +31,7 @@ def test_features_are_matched_by_id_whatever_the_shards(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [
-        lambda content: content[:-20],
-        lambda content: b"",
-        lambda content: content[:2000] + b"!" + content[2001:],
-    ],
+    [lambda content: content[:-20], lambda content: b"", lambda content: content[:2000] + b"!" + content[2001:]],
 )
 def test_a_damaged_file_counts_as_never_computed(damage, tmp_path):
     shelf = Shelf(str(tmp_path))
@@ -48,9 +44,7 @@ def test_a_damaged_file_counts_as_never_computed(damage, tmp_path):
 
 
 def test_a_newer_format_is_refused_and_kept(tmp_path):
-    pq.write_table(
-        pa.table({"a": [1]}).replace_schema_metadata({"libnbl.format": "99"}), tmp_path / "new.parquet"
-    )
+    pq.write_table(pa.table({"a": [1]}).replace_schema_metadata({"libnbl.format": "99"}), tmp_path / "new.parquet")
     with pytest.raises(InputError, match="newer libnbl"):
         list(Shelf(str(tmp_path)).rows())
     assert (tmp_path / "new.parquet").exists()
@@ -67,9 +61,7 @@ def test_what_decides_a_feature_is_in_its_name_and_nothing_else_is(tmp_path, res
         return len(feature_set(tmp_path, backbones=[], settings=[small, *settings]).unextracted)
 
     (tmp_path / "d" / "one" / "0.png").rename(tmp_path / "d" / "two" / "relabelled.png")
-    assert (
-        left() == left(f"precision={found.precision}") == left(small.replace("}", ', label="renamed"}')) == 0
-    )
+    assert left() == left(f"precision={found.precision}") == left(small.replace("}", ', label="renamed"}')) == 0
     assert (
         left("preprocessing=paper")
         == left(small.replace("32", "48"))

@@ -24,7 +24,5 @@ def curves_of(correctness: pa.Table, test_rows: Mapping[str, int]) -> Curves:
     for (dataset, backbone, head, m), by_seed in cells.items():
         if None not in by_seed:
             mistakes = ~np.array([unpack_correct(bits, test_rows[dataset]) for bits in by_seed])
-            curves.setdefault(dataset, {}).setdefault(backbone, {}).setdefault(head, {})[m] = Errors.of(
-                mistakes
-            )
+            curves.setdefault(dataset, {}).setdefault(backbone, {}).setdefault(head, {})[m] = Errors.of(mistakes)
     return curves

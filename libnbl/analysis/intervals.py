@@ -28,7 +28,7 @@ class Errors:
     """The two margins of a seeds-by-test-rows table of mistakes, or of a difference of such tables.
 
     Seeds share one test set, so their spread alone says nothing of its luck. Taking both as random, the
-    mean's variance is at most var(by_seed) / seeds + var(by_row) / rows (Owen 2007, the pigeonhole bootstrap).
+    mean's variance is at most var(by_seed) / seeds + var(by_row) / rows.
     """
 
     by_seed: Floats

@@ -21,9 +21,7 @@ def standings(backbones: dict[str, dict[str, Curve]]) -> dict[str, Standing]:
     cells = [{(head, m) for head, curve in heads.items() for m in curve} for heads in backbones.values()]
     if not (shared := sorted(set.intersection(*cells))):
         return {}
-    errors = {
-        name: Errors.average([heads[head][m] for head, m in shared]) for name, heads in backbones.items()
-    }
+    errors = {name: Errors.average([heads[head][m] for head, m in shared]) for name, heads in backbones.items()}
     order = sorted(errors, key=lambda name: errors[name].mean)
     return {
         name: Standing(
@@ -37,15 +35,11 @@ def standings(backbones: dict[str, dict[str, Curve]]) -> dict[str, Standing]:
 
 def rank_backbones(curves: Curves) -> tuple[dict[str, float], dict[str, dict[str, Standing]]]:
     """Each backbone's mean rank, best first, and its standing on each dataset that has several backbones."""
-    by_dataset = {
-        dataset: found for dataset, backbones in curves.items() if len(found := standings(backbones)) > 1
-    }
+    by_dataset = {dataset: found for dataset, backbones in curves.items() if len(found := standings(backbones)) > 1}
     places: dict[str, list[Standing]] = {}
     for found in by_dataset.values():
         for name, standing in found.items():
             places.setdefault(name, []).append(standing)
     ranks = {name: fmean(standing.rank for standing in held) for name, held in places.items()}
-    order = sorted(
-        ranks, key=lambda name: (ranks[name], fmean(standing.error.value for standing in places[name]))
-    )
+    order = sorted(ranks, key=lambda name: (ranks[name], fmean(standing.error.value for standing in places[name])))
     return {name: ranks[name] for name in order}, by_dataset

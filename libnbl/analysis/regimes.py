@@ -48,18 +48,11 @@ def compare(nb: Curve, lr: Curve) -> Regimes | None:
     level = 1 - 2 * _FALSE_ALARMS / len(cuts)
     last_nb = [cut - 1 for cut in cuts if Errors.average(leads[:cut]).difference(level).sign > 0]
     first_lr = [cut for cut in cuts if Errors.average(leads[cut:]).difference(level).sign < 0]
-    turns = (
-        [place for place in range(len(sizes) - 1) if means[place] > 0 >= means[place + 1]]
-        if means[-1] < 0
-        else []
-    )
+    turns = [place for place in range(len(sizes) - 1) if means[place] > 0 >= means[place + 1]] if means[-1] < 0 else []
     crossover = None
     if turns and last_nb and first_lr and last_nb[0] < first_lr[-1]:
         turn = turns[-1]
-        low = max(
-            (m for m, lead in zip(sizes[: turn + 1], pointwise, strict=False) if lead.sign > 0),
-            default=sizes[0],
-        )
+        low = max((m for m, lead in zip(sizes[: turn + 1], pointwise, strict=False) if lead.sign > 0), default=sizes[0])
         high = min(
             (m for m, lead in zip(sizes, pointwise, strict=True) if m > sizes[turn] and lead.sign < 0),
             default=sizes[-1],

@@ -38,9 +38,7 @@ _IMAGENET_BICUBIC = Preprocessing(IMAGENET, crop_share=0.875)
 
 # The paper gave most networks CLIP's statistics, and the ViT none, whatever they were trained with.
 PAPER_BACKBONES = {
-    "vit": _hub(
-        "timm", "vit_base_patch16_224.augreg_in21k", Preprocessing(SYMMETRIC, crop_share=0.9), UNIT_RANGE
-    ),
+    "vit": _hub("timm", "vit_base_patch16_224.augreg_in21k", Preprocessing(SYMMETRIC, crop_share=0.9), UNIT_RANGE),
     "resnet": _hub("timm", "resnet50.tv_in1k", _IMAGENET_BILINEAR, CLIP),
     "clip": _hub("clip", "resnet50_clip.openai", Preprocessing(CLIP), CLIP),
     "moco": Recipe(
@@ -84,9 +82,7 @@ def resolve_backbone(spec: BackboneSpec, preprocessing: PreprocessingName) -> Ba
         return _pixels(spec)
     recipe = _recipe(spec.name)
     chosen = (
-        recipe.native
-        if (spec.preprocessing or preprocessing) == "native"
-        else stretched(recipe.paper_normalisation)
+        recipe.native if (spec.preprocessing or preprocessing) == "native" else stretched(recipe.paper_normalisation)
     )
     chosen = replace(chosen, size=spec.input_size or chosen.size)
     backbone = Backbone(recipe.family, recipe.architecture, chosen, pooling=spec.pooling)
@@ -102,9 +98,7 @@ def resolve_backbone(spec: BackboneSpec, preprocessing: PreprocessingName) -> Ba
 def _pixels(spec: BackboneSpec) -> Backbone:
     size = spec.input_size or _PIXELS_SIZE
     if spec.checkpoint or spec.pooling != "default" or size > _MOST_PIXELS_SIZE:
-        raise InputError(
-            f"pixels takes no checkpoint or pooling, and an input_size up to {_MOST_PIXELS_SIZE}"
-        )
+        raise InputError(f"pixels takes no checkpoint or pooling, and an input_size up to {_MOST_PIXELS_SIZE}")
     return Backbone("pixels", "pixels", stretched(UNIT_RANGE, size))
 
 
@@ -117,9 +111,7 @@ def _recipe(name: str) -> Recipe:
     tagged = timm.list_pretrained()
     if model == name or not (model in tagged or ("." not in model and timm.is_model(model))):
         own = [*PAPER_BACKBONES, "pixels"]
-        raise unknown_name(
-            "backbone", name, own + [f"timm:{known}" for known in (*tagged, *timm.list_models())]
-        )
+        raise unknown_name("backbone", name, own + [f"timm:{known}" for known in (*tagged, *timm.list_models())])
     card = timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
     if card.input_size[0] != 3:
         raise InputError(f"{name} does not take RGB images")
@@ -130,15 +122,7 @@ def _recipe(name: str) -> Recipe:
     elif isinstance(card.url, str) and card.url:
         source = UrlFile(f"{model}{Path(card.url).suffix}", card.url)
     normalisation = (tuple(map(float, card.mean)), tuple(map(float, card.std)))
-    native = Preprocessing(
-        normalisation, card.input_size[-1], card.crop_pct, card.crop_mode, card.interpolation
-    )
+    native = Preprocessing(normalisation, card.input_size[-1], card.crop_pct, card.crop_mode, card.interpolation)
     # One of the paper's networks gets the paper's normalisation under its timm name too.
-    papers = (
-        paper
-        for paper in PAPER_BACKBONES.values()
-        if paper.architecture == model and paper.family != "simmim"
-    )
-    return Recipe(
-        "timm", model, source, native, next((paper.paper_normalisation for paper in papers), normalisation)
-    )
+    papers = (paper for paper in PAPER_BACKBONES.values() if paper.architecture == model and paper.family != "simmim")
+    return Recipe("timm", model, source, native, next((paper.paper_normalisation for paper in papers), normalisation))

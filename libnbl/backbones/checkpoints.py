@@ -42,9 +42,7 @@ def read_tensors(path: Path) -> Tensors:
 
 def under_prefix(tensors: Tensors, prefix: str) -> Tensors:
     """The tensors under `prefix`, without it; all of them if the prefix was stripped already."""
-    return {
-        key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)
-    } or tensors
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)} or tensors
 
 
 def load_whole(model: Any, tensors: Tensors, path: Path) -> None:

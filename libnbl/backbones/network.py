@@ -29,18 +29,14 @@ def build_network(backbone: Backbone) -> nn.Module:
         if family not in _RENAMERS and (backbone.source or weights.suffix == ".npz"):
             # Published weights fit by construction, and timm converts a Flax archive tensor by tensor.
             overlay = {"file": str(weights), "custom_load": weights.suffix == ".npz"}
-            model = timm.create_model(
-                backbone.architecture, True, pretrained_cfg_overlay=overlay, **arguments
-            )
+            model = timm.create_model(backbone.architecture, True, pretrained_cfg_overlay=overlay, **arguments)
         else:
             model = timm.create_model(backbone.architecture, **arguments)
             load_whole(model, _RENAMERS.get(family, dict)(read_tensors(weights)), weights)
     except InputError:
         raise
     except Exception as error:  # timm's families signal a misfit with every kind of exception.
-        raise InputError(
-            f"cannot load {weights} into {backbone.architecture}: {first_line(error)}"
-        ) from error
+        raise InputError(f"cannot load {weights} into {backbone.architecture}: {first_line(error)}") from error
     if family == "simclr":
         simclr.pool_shortcuts(model)
     network: nn.Module = model if backbone.pooling == "default" else _Repooled(model, backbone.pooling)

@@ -37,10 +37,7 @@ class Preprocessing:
         """The (size, size, 3) bytes before normalisation, which happens on the network's device."""
         side = self.resized_side
         reference, whole = (max(image.size), round) if self.mode == "border" else (min(image.size), int)
-        resized = [
-            side if self.mode == "squash" else max(1, whole(side * length / reference))
-            for length in image.size
-        ]
+        resized = [side if self.mode == "squash" else max(1, whole(side * length / reference)) for length in image.size]
         kept = [min(self.size, length) for length in resized]
         # Resizing only the part that the crop keeps samples the same points, and bounds the cost.
         starts = [round((length - keep) / 2) for length, keep in zip(resized, kept, strict=True)]
@@ -51,9 +48,7 @@ class Preprocessing:
         resampling = Image.Resampling[self.interpolation.upper()]
         image = image.resize((kept[0], kept[1]), resampling, box=(left, top, right, bottom))
         if min(kept) < self.size:
-            padded = Image.new(
-                "RGB", (self.size,) * 2, tuple(round(255 * mean) for mean in self.normalisation[0])
-            )
+            padded = Image.new("RGB", (self.size,) * 2, tuple(round(255 * mean) for mean in self.normalisation[0]))
             padded.paste(image, ((self.size - kept[0]) // 2, (self.size - kept[1]) // 2))
             image = padded
         return np.asarray(image)

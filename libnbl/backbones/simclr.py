@@ -34,9 +34,7 @@ def to_timm(tensors: Tensors) -> Tensors:
             renamed[f"{_STEM[layer.removeprefix('net.0.')]}.{entry}"] = value
         elif block and block[3] in _BRANCHED:
             for branch, half in enumerate(value.chunk(2) if value.ndim else (value, value)):
-                renamed[f"layer{block[1]}.{block[2]}.conv2.paths.{branch}.{_BRANCHED[block[3]]}.{entry}"] = (
-                    half
-                )
+                renamed[f"layer{block[1]}.{block[2]}.conv2.paths.{branch}.{_BRANCHED[block[3]]}.{entry}"] = half
         elif block:
             renamed[f"layer{block[1]}.{block[2]}.{_BLOCK[block[3]]}.{entry}"] = value
     return renamed
@@ -44,7 +42,5 @@ def to_timm(tensors: Tensors) -> Tensors:
 
 def pool_shortcuts(model: Any) -> None:
     """SimCLR pools every projection shortcut. Without this the weights load, and the features are wrong."""
-    for stage, stride in zip(
-        (model.layer1, model.layer2, model.layer3, model.layer4), (1, 2, 2, 2), strict=True
-    ):
+    for stage, stride in zip((model.layer1, model.layer2, model.layer3, model.layer4), (1, 2, 2, 2), strict=True):
         stage[0].downsample[0] = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.AvgPool2d(2, stride))

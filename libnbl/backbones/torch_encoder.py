@@ -21,9 +21,7 @@ class TorchEncoder:
         self.device = torch.device("cuda" if on_gpu else "cpu")
         self.device_name = torch.cuda.get_device_name() if on_gpu else "cpu"
         size = backbone.preprocessing.size
-        self.batch_size = int(
-            np.clip((_GPU_BATCH if on_gpu else _CPU_BATCH) * (224 / size) ** 2, 1, _GPU_BATCH)
-        )
+        self.batch_size = int(np.clip((_GPU_BATCH if on_gpu else _CPU_BATCH) * (224 / size) ** 2, 1, _GPU_BATCH))
         # cuDNN would otherwise round float32 convolutions to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
         network = build_network(backbone).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -35,9 +33,7 @@ class TorchEncoder:
         try:
             self(np.zeros((1, size, size, 3), np.uint8), "float32")
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise InputError(
-                f"{backbone.architecture} fails at input size {size}: {first_line(error)}"
-            ) from error
+            raise InputError(f"{backbone.architecture} fails at input size {size}: {first_line(error)}") from error
 
     def __call__(self, pixels: Array, precision: Precision) -> Floats:
         features: list[Floats] = []
@@ -67,9 +63,7 @@ class TorchEncoder:
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
             return ["float16", "bfloat16"] if has_bfloat16 else ["float16"]
         abilities = torch.cpu.get_capabilities()
-        return (
-            ["bfloat16"] if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else []
-        )
+        return ["bfloat16"] if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else []
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)

@@ -24,8 +24,4 @@ def number_classes(train: Sequence[Any], test: Sequence[Any]) -> tuple[list[Any]
     if not test:
         raise InputError("there are no test rows; a class needs two different rows to give one")
     numbers = {label: number for number, label in enumerate(classes)}
-    return (
-        classes,
-        np.array([numbers[label] for label in train]),
-        np.array([numbers[label] for label in test]),
-    )
+    return (classes, np.array([numbers[label] for label in train]), np.array([numbers[label] for label in test]))

@@ -20,19 +20,11 @@ from libnbl.heads.linear import LinearHead, Scaling
 
 FITTING_VERSION = 1
 CELL_SCHEMA = pa.schema(
-    {
-        "dataset": pa.string(),
-        "backbone": pa.string(),
-        "head": pa.string(),
-        "m": pa.int64(),
-        "seed": pa.int64(),
-    }
+    {"dataset": pa.string(), "backbone": pa.string(), "head": pa.string(), "m": pa.int64(), "seed": pa.int64()}
 )
 METRIC_SCHEMA = pa.schema(
     {
-        **dict.fromkeys(
-            ("error", "balanced_error", "top5_error", "log_loss", "ece", "fit_seconds"), pa.float64()
-        ),
+        **dict.fromkeys(("error", "balanced_error", "top5_error", "log_loss", "ece", "fit_seconds"), pa.float64()),
         "iterations": pa.int64(),
         "converged": pa.bool_(),
     }

@@ -51,9 +51,7 @@ def learning_curve(
         raise InputError(f"X has {train.shape[1]} features and X_test has {test.shape[1]}")
     classes, train_codes, test_codes = number_classes(train_labels.tolist(), test_labels.tolist())
     sample = Sample(train, train_codes, test, test_codes)
-    sampler = Sampler(
-        train_codes, np.arange(len(train), dtype=np.uint64), classes, sampling, shots is not None
-    )
+    sampler = Sampler(train_codes, np.arange(len(train), dtype=np.uint64), classes, sampling, shots is not None)
     grid = sampler.grid(sizes, shots, seeds)
 
     outcomes: dict[tuple[str, int, int], Outcome] = {}
@@ -63,18 +61,9 @@ def learning_curve(
             for name, head in heads.items():
                 # All rows are the same subset for every seed.
                 repeats = seed > 0 and m == len(train) and isinstance(head, LinearHead)
-                outcomes[name, m, seed] = (
-                    outcomes[name, m, 0] if repeats else fit_and_score(head, sample, rows)
-                )
+                outcomes[name, m, seed] = outcomes[name, m, 0] if repeats else fit_and_score(head, sample, rows)
     results = [
-        {
-            "dataset": dataset,
-            "backbone": backbone,
-            "head": name,
-            "m": m,
-            "seed": seed,
-            **outcomes[name, m, seed],
-        }
+        {"dataset": dataset, "backbone": backbone, "head": name, "m": m, "seed": seed, **outcomes[name, m, seed]}
         for name in heads
         for m in grid
         for seed in range(seeds)

@@ -53,9 +53,7 @@ class Sampler:
         if shots is not None:
             return self._checked([shot * len(self.classes) for shot in shots], seeds)
         series = (len(self.classes) * step * 10**power for power in count() for step in (1, 2, 5))
-        return self.cut_to_fit(
-            [*takewhile(lambda m: m <= 0.8 * len(self.codes), series), len(self.codes)], seeds
-        )
+        return self.cut_to_fit([*takewhile(lambda m: m <= 0.8 * len(self.codes), series), len(self.codes)], seeds)
 
     def _checked(self, sizes: Sequence[int], seeds: int) -> list[int]:
         """The sizes in order, after making sure that each can be drawn."""
@@ -114,7 +112,7 @@ class Sampler:
 
 
 def _scramble(values: Array) -> Array:
-    """SplitMix64's output function (Steele et al. 2014): a bijection that looks random."""
+    """SplitMix64's output function: a bijection that looks random."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)

@@ -60,8 +60,7 @@ def _read_digits() -> Dataset:
 
 def _cifar_files(repository: str, folder: str) -> list[Download]:
     return [
-        HubFile(repository, f"{folder}/{part}-00000-of-00001.parquet", kind="dataset")
-        for part in ("train", "test")
+        HubFile(repository, f"{folder}/{part}-00000-of-00001.parquet", kind="dataset") for part in ("train", "test")
     ]
 
 
@@ -72,16 +71,12 @@ def _read_cifar(train: Path, test: Path) -> Dataset:
 def _fashion_files() -> list[Download]:
     if DEBIAN_FASHION_MNIST.is_dir():
         return []
-    return [
-        UrlFile(f"fashion-mnist/{name}", f"{_FASHION_URL}/{name}", md5) for name, md5 in _FASHION_MD5.items()
-    ]
+    return [UrlFile(f"fashion-mnist/{name}", f"{_FASHION_URL}/{name}", md5) for name, md5 in _FASHION_MD5.items()]
 
 
 def _read_fashion(*downloaded: Path) -> Dataset:
     def read(images: Path, labels: Path, part: Part) -> pa.Table:
-        pictures = np.frombuffer(gzip.decompress(images.read_bytes()), np.uint8, offset=16).reshape(
-            -1, 28, 28
-        )
+        pictures = np.frombuffer(gzip.decompress(images.read_bytes()), np.uint8, offset=16).reshape(-1, 28, 28)
         names = [_FASHION_CLASSES[number] for number in gzip.decompress(labels.read_bytes())[8:]]
         return _grey_rows(pictures, names, part)
 

@@ -112,12 +112,7 @@ def _from_archive(file: Path) -> _Table:
         if not {"X", "y"} <= set(archive.files):
             raise InputError(f"{file} must hold arrays called X and y; it has {some(archive.files)}")
         features, labels = archive["X"], archive["y"]
-    if (
-        features.ndim != 2
-        or features.dtype.kind not in "fiub"
-        or labels.size != len(features)
-        or not labels.size
-    ):
+    if features.ndim != 2 or features.dtype.kind not in "fiub" or labels.size != len(features) or not labels.size:
         raise InputError(
             f"{file}: X must be numbers, rows by features, and y one label per row; "
             f"X is {features.dtype} {features.shape} and y is {labels.shape}"
@@ -146,18 +141,14 @@ def _from_columns(table: pa.Table, file: Path, training: _Table | None) -> _Tabl
     else:
         chosen = [name for name, column in columns.items() if _is_feature(name, column)]
     ignored = tuple(name for name in columns.keys() - set(chosen) if name)
-    return _Table(
-        _from_numbers({name: columns[name] for name in chosen}, len(table), file), labels, chosen, ignored
-    )
+    return _Table(_from_numbers({name: columns[name] for name in chosen}, len(table), file), labels, chosen, ignored)
 
 
 def _from_lists(column: pa.ChunkedArray, file: Path) -> Floats:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     if len(uneven := np.flatnonzero(lengths != lengths[0])):
         row = uneven[0]
-        raise InputError(
-            f"{file}: data row {row + 1} has {lengths[row]} features, and row 1 has {lengths[0]}"
-        )
+        raise InputError(f"{file}: data row {row + 1} has {lengths[row]} features, and row 1 has {lengths[0]}")
     return _as_float32(pc.list_flatten(column).to_numpy().reshape(len(column), lengths[0]))
 
 
@@ -187,9 +178,7 @@ def _from_numbers(columns: dict[str, pa.ChunkedArray], count: int, file: Path) -
         if _is_text(column):
             text = pc.utf8_trim_whitespace(column)
             if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
-                raise InputError(
-                    f"{file}: data row {row + 1}, column {name}: {text[row].as_py()!r} is not a number"
-                )
+                raise InputError(f"{file}: data row {row + 1}, column {name}: {text[row].as_py()!r} is not a number")
             with_comma = name if pc.any(pc.match_substring(text, ",")).as_py() else with_comma
             with_point = name if pc.any(pc.match_substring(text, ".")).as_py() else with_point
             column = pc.replace_substring(text, ",", ".")

@@ -8,15 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from libnbl.datasets.dataset import (
-    PART_NAMES,
-    Dataset,
-    Part,
-    check_row_count,
-    is_clutter,
-    make_rows,
-    read_parts,
-)
+from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, check_row_count, is_clutter, make_rows, read_parts
 from libnbl.datasets.labels import label_text
 from libnbl.errors import InputError
 from libnbl.hashing import digest_file
@@ -93,11 +85,7 @@ def _printable(name: str) -> str:
 
 def _digests(files: list[bytes]) -> list[str]:
     def digest_batch(start: int) -> list[str]:
-        return [
-            digest_file(Path(os.fsdecode(file))) for file in files[start : start + _FILES_PER_THREAD_TASK]
-        ]
+        return [digest_file(Path(os.fsdecode(file))) for file in files[start : start + _FILES_PER_THREAD_TASK]]
 
     with ThreadPoolExecutor() as threads:
-        return list(
-            chain.from_iterable(threads.map(digest_batch, range(0, len(files), _FILES_PER_THREAD_TASK)))
-        )
+        return list(chain.from_iterable(threads.map(digest_batch, range(0, len(files), _FILES_PER_THREAD_TASK))))

@@ -10,15 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from libnbl.datasets.dataset import (
-    PART_NAMES,
-    Dataset,
-    Part,
-    check_row_count,
-    is_clutter,
-    make_rows,
-    read_parts,
-)
+from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, check_row_count, is_clutter, make_rows, read_parts
 from libnbl.datasets.labels import column_labels, label_text
 from libnbl.errors import InputError, first_line, some
 from libnbl.hashing import digest_bytes
@@ -89,9 +81,7 @@ def _scan(path: Path, part: Part) -> pa.Table:
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
     names = [f"{path.name}:{position}" for position in range(len(ids))]
-    return make_rows(
-        ids, names, labels, part, file=pa.repeat(str(path), len(ids)), position=np.arange(len(ids))
-    )
+    return make_rows(ids, names, labels, part, file=pa.repeat(str(path), len(ids)), position=np.arange(len(ids)))
 
 
 def _image_batches(file: pq.ParquetFile, path: Path, groups: Sequence[int]) -> Iterator[pa.Array]:
@@ -116,18 +106,12 @@ def _image_batches(file: pq.ParquetFile, path: Path, groups: Sequence[int]) -> I
 
 def _labels(file: pq.ParquetFile, path: Path, part: Part) -> list[str | None]:
     schema = file.schema_arrow
-    described = (
-        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    )
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     class_names = {
-        name: about["names"]
-        for name, about in described.items()
-        if isinstance(about, dict) and "names" in about
+        name: about["names"] for name, about in described.items() if isinstance(about, dict) and "names" in about
     }
     by_lower_name = {name.lower(): name for name in schema.names}
-    candidates = [by_lower_name[name] for name in _LABEL_COLUMNS if name in by_lower_name][:1] or list(
-        class_names
-    )
+    candidates = [by_lower_name[name] for name in _LABEL_COLUMNS if name in by_lower_name][:1] or list(class_names)
     if part == "unlabelled" or (part != "train" and not candidates):
         return [None] * int(file.metadata.num_rows)
     if len(candidates) != 1:

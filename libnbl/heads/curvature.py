@@ -58,7 +58,7 @@ class Curvature:
 
 
 def _leading_directions(centred: Floats, rank: int) -> tuple[Floats, Floats]:
-    """An orthonormal basis by randomised range finding (Halko et al. 2011), and each feature's variance outside it."""
+    """An orthonormal basis by randomised range finding, and each feature's variance outside it."""
     rows, width = centred.shape
     if rank == width:
         return np.eye(width, dtype=centred.dtype), np.zeros(width, centred.dtype)

@@ -1,4 +1,4 @@
-"""Preconditioned L-BFGS (Nocedal and Wright, chapter 7) for smooth, convex, positive objectives."""
+"""Preconditioned L-BFGS for smooth, convex, positive objectives."""
 
 import math
 from collections import deque

@@ -52,9 +52,7 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def identity(self) -> dict[str, Any]:
         """All that decides the weights besides the data. C = 1 and C = 1.0 are the same head."""
-        parameters = {
-            name: float(value) if is_number(value) else value for name, value in self.get_params().items()
-        }
+        parameters = {name: float(value) if is_number(value) else value for name, value in self.get_params().items()}
         return {"class": type(self).__name__, "version": self.version, "parameters": parameters}
 
     def absorb_scaling(self, offset: Floats, factor: Floats) -> None:
@@ -88,9 +86,7 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _check(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
-            raise InputError(
-                f"{name} of {type(self).__name__} must be {expected}, not {getattr(self, name)!r}"
-            )
+            raise InputError(f"{name} of {type(self).__name__} must be {expected}, not {getattr(self, name)!r}")
 
     def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
         self._check(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")

@@ -44,9 +44,7 @@ class LogisticRegression(LinearHead):
         super().check_parameters()
         self._check_positive("C")
         self._check_positive("tol")
-        self._check(
-            "max_iter", isinstance(self.max_iter, Integral) and self.max_iter > 0, "a whole number above 0"
-        )
+        self._check("max_iter", isinstance(self.max_iter, Integral) and self.max_iter > 0, "a whole number above 0")
 
     def _solve(self, features: Floats, codes: Integers, class_count: int) -> tuple[Floats, Floats]:
         # Centring changes only the intercept, which is not penalised.

@@ -23,9 +23,7 @@ class LogisticObjective:
         self.features, self.strength = centred, strength
         self.own = (codes, np.arange(rows))
         block_rows = _UNPACKED_PRODUCT // (class_count * width)
-        self.block_rows = (
-            block_rows if class_count <= _FEW_CLASSES and block_rows >= _LEAST_BLOCK_ROWS else rows
-        )
+        self.block_rows = block_rows if class_count <= _FEW_CLASSES and block_rows >= _LEAST_BLOCK_ROWS else rows
         # Inverting a block then costs about as much as a class's share of an iteration.
         self.curvature = Curvature(centred, max(_LEAST_RANK, round((rows * width / 10) ** (1 / 3))))
         self.iteration = 0
@@ -36,9 +34,7 @@ class LogisticObjective:
         self.value, self.residuals = self._evaluate(self.point, self.margins)
 
     def _blocks(self) -> list[slice]:
-        return [
-            slice(start, start + self.block_rows) for start in range(0, len(self.features), self.block_rows)
-        ]
+        return [slice(start, start + self.block_rows) for start in range(0, len(self.features), self.block_rows)]
 
     def _evaluate(self, point: Floats, margins: Floats) -> tuple[float, Floats]:
         """The value, and the probabilities less the one-hot labels.
@@ -53,9 +49,7 @@ class LogisticObjective:
         residuals[self.own] = -wrong
         residuals /= wrong + np.exp(-peak)
         loss = (peak + np.log1p(wrong + np.expm1(-peak))).sum(dtype=np.float64)
-        return self.strength * float(loss) + float(
-            np.vecdot(point[:, :-1], point[:, :-1]).sum()
-        ) / 2, residuals
+        return self.strength * float(loss) + float(np.vecdot(point[:, :-1], point[:, :-1]).sum()) / 2, residuals
 
     def gradient(self) -> Floats:
         self._update_curvature()

@@ -52,9 +52,7 @@ class NaiveBayes(LinearHead):
         super().check_parameters()
         self._check_choice("distribution", ("gaussian", "bernoulli"))
         floor = self.variance_floor
-        self._check(
-            "variance_floor", floor == "auto" or (is_number(floor) and floor > 0), '"auto" or above 0'
-        )
+        self._check("variance_floor", floor == "auto" or (is_number(floor) and floor > 0), '"auto" or above 0')
         self._check_positive("alpha")
         self._check("threshold", is_number(self.threshold), "a number")
 
@@ -64,9 +62,7 @@ class NaiveBayes(LinearHead):
         if self.distribution == "bernoulli":
             self.thresholds_: Floats = np.full(features.shape[1], self.threshold, features.dtype)
         self.means_, self.variances_ = class_moments(self._as_inputs(features), codes, class_count)
-        weights, offsets = (
-            self._bernoulli(counts) if self.distribution == "bernoulli" else self._gaussian(counts)
-        )
+        weights, offsets = self._bernoulli(counts) if self.distribution == "bernoulli" else self._gaussian(counts)
         return weights, offsets + np.log(self.class_prior_)
 
     def _gaussian(self, counts: Integers) -> tuple[Floats, Floats]:
@@ -89,9 +85,7 @@ class NaiveBayes(LinearHead):
     def _bernoulli(self, counts: Integers) -> tuple[Floats, Floats]:
         rows = counts[:, None]
         on = np.rint(self.means_ * rows)
-        log_on, log_off = (
-            np.log((count + self.alpha) / (rows + 2 * self.alpha)) for count in (on, rows - on)
-        )
+        log_on, log_off = (np.log((count + self.alpha) / (rows + 2 * self.alpha)) for count in (on, rows - on))
         return log_on - log_off, log_off.sum(axis=1)
 
     def _as_inputs(self, features: Floats) -> Floats:

@@ -53,30 +53,19 @@ def drawings(tables: Tables) -> Iterator[Drawing]:
         section = f"Learning curves on {dataset}"
         for backbone, heads in backbones.items():
             figure = _learning_curves(tables, dataset, backbone, heads)
-            yield Drawing(
-                section, _filename("curves", dataset, backbone), f"Test error by labels: {backbone}", figure
-            )
+            yield Drawing(section, _filename("curves", dataset, backbone), f"Test error by labels: {backbone}", figure)
         if len(backbones) > 1:
             figure = _backbones(tables, dataset)
-            yield Drawing(
-                section, _filename("backbones", dataset), "Backbones at three budgets", figure, True
-            )
+            yield Drawing(section, _filename("backbones", dataset), "Backbones at three budgets", figure, True)
     for dataset in dict.fromkeys(row["dataset"] for row in tables.diagnosed):
         figure = _distributions([row for row in tables.diagnosed if row["dataset"] == dataset])
-        caption = (
-            f"{dataset}: histograms over features, and over triples of classes (the paper's Figures 5 to 7)"
-        )
+        caption = f"{dataset}: histograms over features, and over triples of classes (the paper's Figures 5 to 7)"
         yield Drawing("Assumption diagnostics", _filename("diagnostics", dataset), caption, figure, True)
     for classes, heads_growth in tables.growths.items():
         figure = Figure((_WIDTH, 3.2), layout="constrained")
         axes = figure.add_subplot()
         _series(axes, {head: growth.needed for head, growth in heads_growth.items()})
-        axes.set(
-            title=f"Gaussian mixture, K = {classes}",
-            xlabel="Features, n",
-            ylabel="Rows needed, m",
-            yscale="log",
-        )
+        axes.set(title=f"Gaussian mixture, K = {classes}", xlabel="Features, n", ylabel="Rows needed, m", yscale="log")
         _plain_log_ticks(axes.yaxis)
         caption = f"Rows to come near the Bayes error with {classes} classes"
         yield Drawing("Simulation", _filename("simulation", f"k{classes}"), caption, figure)
@@ -98,12 +87,8 @@ def _look(place: int) -> dict[str, Any]:
 
 
 def _band(axes: Axes, points: Mapping[int, Estimate], scale: float, look: dict[str, Any]) -> Any:
-    values, lows, highs = (
-        scale * np.array([(e.value, e.low, e.high) for e in points.values()]).reshape(-1, 3).T
-    )
-    axes.fill_between(
-        list(points), lows, highs, color=look["color"], alpha=0.16, linewidth=0 if len(points) > 1 else 6
-    )
+    values, lows, highs = scale * np.array([(e.value, e.low, e.high) for e in points.values()]).reshape(-1, 3).T
+    axes.fill_between(list(points), lows, highs, color=look["color"], alpha=0.16, linewidth=0 if len(points) > 1 else 6)
     return axes.plot(list(points), values, **look)[0]
 
 
@@ -117,26 +102,18 @@ def _series(axes: Axes, series: Mapping[str, Mapping[int, Estimate]], scale: flo
 def _plain_log_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
     decades = np.log10(high / low)
-    axis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if decades < 2.4 else (1,), numticks=8 if decades < 4 else 5)
-    )
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.4 else (1,), numticks=8 if decades < 4 else 5))
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(
-        FuncFormatter(lambda value, _: f"{value:,g}" if 0.01 <= value < 1e6 else f"{value:.0e}")
-    )
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if 0.01 <= value < 1e6 else f"{value:.0e}"))
 
 
 def _learning_curves(tables: Tables, dataset: str, backbone: str, heads: dict[str, Curve]) -> Figure:
     case = tables.regimes.get((dataset, backbone))
     figure = Figure((_WIDTH, 4.2 if case else 3.2), layout="constrained")
-    panels = figure.subplots(
-        2 if case else 1, squeeze=False, sharex=True, height_ratios=[2.4, 1] if case else None
-    )[:, 0]
-    _series(
-        panels[0],
-        {head: {m: errors.rate() for m, errors in curve.items()} for head, curve in heads.items()},
-        100,
-    )
+    panels = figure.subplots(2 if case else 1, squeeze=False, sharex=True, height_ratios=[2.4, 1] if case else None)[
+        :, 0
+    ]
+    _series(panels[0], {head: {m: errors.rate() for m, errors in curve.items()} for head, curve in heads.items()}, 100)
     title = "\n".join(_short(name) for name in (backbone, dataset) if name != NO_BACKBONE)
     panels[0].set(title=title, ylabel="Test error (%)", ylim=(0, None))
     panels[-1].set_xlabel("Labels, m")
@@ -161,13 +138,9 @@ def _backbones(tables: Tables, dataset: str) -> Figure:
     for panel, m in zip(panels, budgets, strict=True):
         for place, head in enumerate(heads):
             rates = {
-                row: curve[m].rate()
-                for row, name in enumerate(order)
-                if m in (curve := backbones[name].get(head, {}))
+                row: curve[m].rate() for row, name in enumerate(order) if m in (curve := backbones[name].get(head, {}))
             }
-            values, lows, highs = (
-                100 * np.array([(e.value, e.low, e.high) for e in rates.values()]).reshape(-1, 3).T
-            )
+            values, lows, highs = 100 * np.array([(e.value, e.low, e.high) for e in rates.values()]).reshape(-1, 3).T
             rows = np.array(list(rates)) + 0.6 * ((place + 0.5) / len(heads) - 0.5)
             marks[head] = panel.errorbar(
                 values, rows, xerr=[values - lows, highs - values], linestyle="", **_look(place)
@@ -189,11 +162,7 @@ def _distributions(rows: list[dict[str, Any]]) -> Figure:
             counts = np.histogram(values, edges)[0]
             base = place + 0.42
             panel.stairs(
-                base - 0.84 * counts / max(1, counts.max()),
-                10**edges,
-                baseline=base,
-                fill=True,
-                color=_COLOURS[0],
+                base - 0.84 * counts / max(1, counts.max()), 10**edges, baseline=base, fill=True, color=_COLOURS[0]
             )
         panel.set(xscale="log", xlabel=label)
         panel.grid(False, axis="y")

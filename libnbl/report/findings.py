@@ -30,9 +30,7 @@ def _best(tables: Tables) -> Iterator[str]:
             if m in curve
         }
         best = min(finals, key=lambda name: finals[name].mean)
-        ties = [
-            name for name in finals if name != best and not (finals[name] - finals[best]).difference().sign
-        ]
+        ties = [name for name in finals if name != best and not (finals[name] - finals[best]).difference().sign]
         error = percent(finals[best].rate()).replace(" (", " % (", 1)
         tied = f" That is within noise of {some(ties, 3)}." if ties else ""
         yield f"With {m:,} labels of {dataset}, the lowest error is {error}, by {best}.{tied}"
@@ -45,9 +43,7 @@ def _ranking(tables: Tables) -> Iterator[str]:
         level = [
             name
             for name in others
-            if all(
-                held[name].ties_first or held[name].rank == 1 for held in by_dataset.values() if name in held
-            )
+            if all(held[name].ties_first or held[name].rank == 1 for held in by_dataset.values() if name in held)
         ]
         tied = f" The lead over {some(level, 3)} is within noise." if level else ""
         yield f"Over all sizes, heads and datasets, the backbone {first} ranks first, then {some(others, 3)}.{tied}"
@@ -64,18 +60,12 @@ def _regimes(tables: Tables) -> Iterator[str]:
         f"and logistic regression in {faster.count('lr')}."
     )
     verdicts = [case.two_regimes for case in cases.values()]
-    unclear = (
-        f"; in {verdicts.count('unclear')} more the curves cross within noise"
-        if "unclear" in verdicts
-        else ""
-    )
+    unclear = f"; in {verdicts.count('unclear')} more the curves cross within noise" if "unclear" in verdicts else ""
     yield (
         "Two regimes, with naive Bayes better on few labels and logistic regression on many, "
         f"are shown in {verdicts.count('yes')} {of_all}{unclear}."
     )
-    crossed = [
-        f"{size_range(case.crossover)} for {_case(*name)}" for name, case in cases.items() if case.crossover
-    ]
+    crossed = [f"{size_range(case.crossover)} for {_case(*name)}" for name, case in cases.items() if case.crossover]
     if crossed:
         yield f"Logistic regression overtakes at about m = {some(crossed, _MOST_CASES_TOLD)}."
 

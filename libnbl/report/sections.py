@@ -45,10 +45,7 @@ def full_grids(tables: Tables) -> list[Grid]:
 def _errors(tables: Tables, dataset: str, *, full: bool) -> Grid:
     sizes = tables.record["datasets"][dataset]["sizes"]
     if not full and len(sizes) > _SIZES_IN_SUMMARY:
-        sizes = [
-            sizes[round(step * (len(sizes) - 1) / (_SIZES_IN_SUMMARY - 1))]
-            for step in range(_SIZES_IN_SUMMARY)
-        ]
+        sizes = [sizes[round(step * (len(sizes) - 1) / (_SIZES_IN_SUMMARY - 1))] for step in range(_SIZES_IN_SUMMARY)]
     rows = [
         [backbone, head]
         + [
@@ -68,8 +65,7 @@ def _ranking(tables: Tables) -> Iterator[Grid]:
 
     ranks, by_dataset = tables.ranking
     rows = [
-        [name, f"{rank:.1f}", *(cell(held.get(name)) for held in by_dataset.values())]
-        for name, rank in ranks.items()
+        [name, f"{rank:.1f}", *(cell(held.get(name)) for held in by_dataset.values())] for name, rank in ranks.items()
     ]
     note = "Error (%), averaged over all heads and sizes. ≈ marks a backbone within noise of that dataset's first."
     yield Grid("Backbones, best first", ["backbone", "mean rank", *by_dataset], rows, 1, note)
@@ -86,13 +82,7 @@ def _regimes(tables: Tables) -> Iterator[Grid]:
     header = ["dataset", "backbone", "converges first", "two regimes", "published", "lr overtakes at m"]
     rows = [
         [
-            *(
-                dataset,
-                backbone,
-                case.faster or "tie",
-                case.two_regimes,
-                _published_verdict(tables, dataset, backbone),
-            ),
+            *(dataset, backbone, case.faster or "tie", case.two_regimes, _published_verdict(tables, dataset, backbone)),
             size_range(case.crossover) if case.crossover else BLANK,
             *(rounded(m, 2) for m in case.near.values()),
         ]
@@ -111,18 +101,11 @@ def _diagnostics(tables: Tables) -> Iterator[Grid]:
     for found in tables.diagnosed:
         dataset, backbone = found["dataset"], found["backbone"]
         published, case = tables.published(backbone), tables.regimes.get((dataset, backbone))
-        row = [
-            dataset,
-            backbone,
-            published.pretraining if published else BLANK,
-            case.two_regimes if case else BLANK,
-        ]
+        row = [dataset, backbone, published.pretraining if published else BLANK, case.two_regimes if case else BLANK]
         row += [rounded(found[name]) for name in ("rho0", "beta", "alpha")]
         if published and tables.paper_dataset(dataset) == "cifar10":
             scale = found["varying_features"] / len(tables.record["datasets"][dataset]["classes"])
-            pairs = zip(
-                (found["rho0"], scale * found["beta"], scale * found["alpha"]), published[1:4], strict=True
-            )
+            pairs = zip((found["rho0"], scale * found["beta"], scale * found["alpha"]), published[1:4], strict=True)
             row += [f"{rounded(ours)} / {theirs:,g}" for ours, theirs in pairs]
         rows.append(row + [BLANK] * (10 - len(row)))
     rho0, beta, alpha = "\N{GREEK SMALL LETTER RHO}₀", "β", "\N{GREEK SMALL LETTER ALPHA}"

@@ -67,15 +67,11 @@ class Tables:
     def paper_dataset(self, dataset: str) -> str | None:
         """The paper's dataset that this one is, or whose settings it took."""
         name = next(spec["name"] for spec in self.record["study"]["datasets"] if spec["label"] == dataset)
-        return next(
-            (each for each in (name, self.record["datasets"][dataset]["profile"]) if each in DATASETS), None
-        )
+        return next((each for each in (name, self.record["datasets"][dataset]["profile"]) if each in DATASETS), None)
 
     def problems(self) -> list[str]:
         """What the study asked for and does not have."""
-        problems = [
-            f"Backbone {label} was not run: {why}." for label, why in self.record["missing_backbones"].items()
-        ]
+        problems = [f"Backbone {label} was not run: {why}." for label, why in self.record["missing_backbones"].items()]
         for what, table, names in (
             ("fits", self.results, ["head", "backbone", "dataset"]),
             ("diagnostics", self.diagnostics, ["backbone", "dataset"]),
@@ -88,7 +84,5 @@ class Tables:
                 for (where, cause), count in causes.most_common(_MOST_CAUSES)
             ]
             if len(causes) > _MOST_CAUSES:
-                problems.append(
-                    f"Failed {what} in all: {len(failures)}; the table's failure column has each cause."
-                )
+                problems.append(f"Failed {what} in all: {len(failures)}; the table's failure column has each cause.")
         return problems

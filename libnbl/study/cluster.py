@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -114,9 +115,7 @@ class Cluster:
         calls = []
         for node in self._workers():
             pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            call = self._remote.options(num_cpus=0, scheduling_strategy=pinned).remote(
-                body, 1, False, *arguments
-            )
+            call = self._remote.options(num_cpus=0, scheduling_strategy=pinned).remote(body, 1, False, *arguments)
             calls.append((f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})", call))
         return [(name, self._outcome(call)) for name, call in calls]
 
@@ -151,9 +150,7 @@ class Cluster:
     def _take_back_stranded(self, capacity: Capacity) -> None:
         """When the last node with a GPU, or with enough memory, has left, a task would wait for it for ever."""
         for reference, (task, demand, _) in list(self._running.items()):
-            if capacity.cpus and (
-                demand["num_gpus"] > capacity.gpus or demand["memory"] > capacity.most_memory
-            ):
+            if capacity.cpus and (demand["num_gpus"] > capacity.gpus or demand["memory"] > capacity.most_memory):
                 self._ray.cancel(reference)
                 del self._running[reference]
                 self.submit(task)
@@ -164,12 +161,8 @@ class Cluster:
             for _ in range(min(len(queue), _TASKS_PER_SLOT * capacity.slots(wants_gpu) - running)):
                 task = heapq.heappop(queue)[-1]
                 demand = capacity.demand(task)
-                call = self._remote.options(
-                    name=task.body.__name__, num_returns=1 + task.stays_remote, **demand
-                )
-                started = call.remote(
-                    task.body, max(1, demand["num_cpus"]), task.stays_remote, *task.arguments
-                )
+                call = self._remote.options(name=task.body.__name__, num_returns=1 + task.stays_remote, **demand)
+                started = call.remote(task.body, max(1, demand["num_cpus"]), task.stays_remote, *task.arguments)
                 reference, handle = started if task.stays_remote else (started, None)
                 self._running[reference] = _Running(task, demand, handle)
 
@@ -183,9 +176,7 @@ def connect(address: str | None) -> Iterator[Cluster]:
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         if is_private:
             folder = stack.enter_context(ray_settings.node_folder())
-            settings = ray_settings.node_settings(
-                folder, ray_settings.ensure_token(folder / "token"), loopback=True
-            )
+            settings = ray_settings.node_settings(folder, ray_settings.ensure_token(folder / "token"), loopback=True)
             options |= {"include_dashboard": False, "_temp_dir": str(folder)}
         stack.enter_context(ray_settings.environment(settings))
         import ray
@@ -193,11 +184,13 @@ def connect(address: str | None) -> Iterator[Cluster]:
         stack.callback(ray.shutdown)
         if not is_private:
             _check_reachable(str(address))
+        on_termination = signal.getsignal(signal.SIGTERM)
         try:
             ray.init("local" if is_private else address, **options)
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             action = "start Ray" if is_private else f"join the Ray cluster at {address}"
             raise InputError(f"cannot {action}: {first_line(error)}") from error
+        signal.signal(signal.SIGTERM, on_termination)  # Ray's own handler prints a crash dump.
         ray_settings.restore_home()
         yield Cluster(ray, is_private=is_private)
 
@@ -208,9 +201,7 @@ def _check_reachable(address: str) -> None:
         return
     host, _, port = address.rpartition(":")
     if "://" in address or not port.isdecimal():
-        raise InputError(
-            f"the Ray address must be auto or the head's HOST:PORT, not {address}; or use ray job submit"
-        )
+        raise InputError(f"the Ray address must be auto or the head's HOST:PORT, not {address}; or use ray job submit")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except (OSError, OverflowError) as error:

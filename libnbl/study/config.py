@@ -83,9 +83,7 @@ class Study(Model):
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
         if "/" in self.name or self.name.startswith("."):
-            raise InputError(
-                f"the name {self.name!r} names a folder, so it cannot have / or start with a dot"
-            )
+            raise InputError(f"the name {self.name!r} names a folder, so it cannot have / or start with a dot")
         if self.sizes and self.shots:
             raise InputError("give sizes or shots, not both")
         if not self.datasets and not self.simulation:
@@ -101,9 +99,7 @@ class Study(Model):
                     make_head(head.name, override.model_extra or {})
         return self
 
-    def make_head(
-        self, head: HeadSpec, *, backbone: str | None = None, datasets: tuple[str, ...] = ()
-    ) -> LinearHead:
+    def make_head(self, head: HeadSpec, *, backbone: str | None = None, datasets: tuple[str, ...] = ()) -> LinearHead:
         """The head with the overrides for this backbone and any of these dataset names; the last one wins."""
         parameters: dict[str, Any] = dict(head.model_extra or {})
         for override in self.overrides:

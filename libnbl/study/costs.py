@@ -15,11 +15,7 @@ _ITERATIONS = 25
 def fit_seconds(head: LinearHead, m: int, width: int, classes: int, test_rows: int) -> float:
     passes = 0 if isinstance(head, NaiveBayes) else 2 * _ITERATIONS
     multiplies = (passes * m + test_rows) * width * max(classes, _LEAST_COLUMNS)
-    return (
-        _SECONDS_PER_CALL * (1 + passes / 20)
-        + m * width * _SECONDS_PER_VALUE
-        + multiplies / _MULTIPLIES_PER_SECOND
-    )
+    return _SECONDS_PER_CALL * (1 + passes / 20) + m * width * _SECONDS_PER_VALUE + multiplies / _MULTIPLIES_PER_SECOND
 
 
 def fit_memory(data: StudyData, m: int, width: int) -> int:

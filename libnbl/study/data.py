@@ -56,9 +56,7 @@ class StudyData:
     def subset_digests(self) -> dict[tuple[int, int], str]:
         """By size and seed."""
         return {
-            (m, seed): self._digest_of(self.sampler.subset(m, seed))
-            for seed in range(self.seeds)
-            for m in self.sizes
+            (m, seed): self._digest_of(self.sampler.subset(m, seed)) for seed in range(self.seeds) for m in self.sizes
         }
 
     @cached_property
@@ -75,11 +73,7 @@ class StudyData:
 
 
 def prepare(
-    spec: DatasetSpec,
-    source: Dataset,
-    study: Study,
-    earlier_sides: Mapping[str, bool],
-    unreadable: Mapping[str, str],
+    spec: DatasetSpec, source: Dataset, study: Study, earlier_sides: Mapping[str, bool], unreadable: Mapping[str, str]
 ) -> StudyData:
     try:
         return _prepare(spec, source, study, earlier_sides, unreadable)
@@ -88,11 +82,7 @@ def prepare(
 
 
 def _prepare(
-    spec: DatasetSpec,
-    source: Dataset,
-    study: Study,
-    earlier_sides: Mapping[str, bool],
-    unreadable: Mapping[str, str],
+    spec: DatasetSpec, source: Dataset, study: Study, earlier_sides: Mapping[str, bool], unreadable: Mapping[str, str]
 ) -> StudyData:
     notes = list(source.notes)
     rows = source.rows.filter(source.rows["label"].is_valid())
@@ -102,9 +92,7 @@ def _prepare(
     if own_split:
         sides = split_by_class(rows["id"].to_pylist(), rows["label"].to_pylist(), earlier_sides)
         rows = rows.drop_columns("test").append_column("test", pa.array(sides, pa.bool_()))
-        notes.append(
-            f"No split was given, so a seeded {TEST_SHARE:.0%} of each class is held out for testing."
-        )
+        notes.append(f"No split was given, so a seeded {TEST_SHARE:.0%} of each class is held out for testing.")
     # After the split, so that it is the same before and after these are found.
     rows = _without_unreadable(rows, unreadable, study.skip_unreadable, notes)
     rows = rows.sort_by([("test", "ascending"), ("id", "ascending"), ("label", "ascending")])
@@ -124,16 +112,7 @@ def _prepare(
     else:
         grid = sampler.grid(sizes, shots, study.seeds)
     return StudyData(
-        spec,
-        source,
-        rows,
-        sampler,
-        test_codes,
-        grid,
-        study.seeds,
-        profile.name if profile else None,
-        own_split,
-        notes,
+        spec, source, rows, sampler, test_codes, grid, study.seeds, profile.name if profile else None, own_split, notes
     )
 
 

@@ -24,9 +24,7 @@ class Display:
         if not self.console.is_terminal:
             self.console.width = _LOG_WIDTH
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
-        self._progress = Progress(
-            "{task.description}", *columns, console=self.console, speed_estimate_period=120
-        )
+        self._progress = Progress("{task.description}", *columns, console=self.console, speed_estimate_period=120)
         self._bars: dict[str, TaskID] = {}
         self._totals: dict[str, int] = {}
         self._last_log_line = time.monotonic()
@@ -91,15 +89,10 @@ class Display:
     def advance(self, stage: str, steps: int) -> None:
         self._progress.advance(self._bars[stage], steps)
         # A log file gets no live bars.
-        if (
-            not self.console.is_terminal
-            and time.monotonic() > self._last_log_line + _SECONDS_BETWEEN_LOG_LINES
-        ):
+        if not self.console.is_terminal and time.monotonic() > self._last_log_line + _SECONDS_BETWEEN_LOG_LINES:
             self._last_log_line = time.monotonic()
             self.say(
-                "; ".join(
-                    f"{bar.description} {bar.completed:.0f}/{bar.total:.0f}" for bar in self._progress.tasks
-                )
+                "; ".join(f"{bar.description} {bar.completed:.0f}/{bar.total:.0f}" for bar in self._progress.tasks)
             )
 
 

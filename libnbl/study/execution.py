@@ -87,13 +87,9 @@ class Execution:
         shards = [job.features.shard(job.features.probe_rows()) for job in jobs]
         for job, shard in zip(jobs, shards, strict=True):
             arguments = (shard, job.features.precision)
-            self.cluster.submit(
-                Task(extraction.probe, arguments, partial(probed, job), wants_gpu=job.wants_gpu)
-            )
+            self.cluster.submit(Task(extraction.probe, arguments, partial(probed, job), wants_gpu=job.wants_gpu))
         if first := next((job for job in jobs if job.wants_gpu), None):
-            slots = min(
-                self.cluster.capacity().slots(True), len(first.features.unextracted) // _SHARD_IMAGES[0]
-            )
+            slots = min(self.cluster.capacity().slots(True), len(first.features.unextracted) // _SHARD_IMAGES[0])
             for _ in range(slots - len(jobs)):
                 shard = shards[jobs.index(first)]
                 self.cluster.submit(Task(extraction.warm_up, (shard,), lambda _: None, wants_gpu=True))
@@ -102,8 +98,7 @@ class Execution:
     def _seconds_left(self) -> float:
         capacity = self.cluster.capacity()
         extracting = sum(
-            len(job.features.unextracted) * job.seconds_per_image / capacity.slots(job.wants_gpu)
-            for job in self.jobs
+            len(job.features.unextracted) * job.seconds_per_image / capacity.slots(job.wants_gpu) for job in self.jobs
         )
         fitting = sum(job.fit_seconds(fit) for job in self.jobs for fit in job.features.fits_left())
         searching = sum(map(costs.search_seconds, self.plan.searches_left()))
@@ -159,16 +154,12 @@ class Execution:
     def _share_features(self) -> None:
         """Feature sets enter shared memory only while they fit in half of it, or alone."""
         room = self.cluster.capacity().least_shared_memory // 2
-        while self.extracted and (
-            not self.shared_bytes or self.shared_bytes + self.extracted[0].size <= room
-        ):
+        while self.extracted and (not self.shared_bytes or self.shared_bytes + self.extracted[0].size <= room):
             job = self.extracted.popleft()
             self.shared_bytes += job.size
             features, data = job.features, job.features.data
             if (ready := data.source.features) is not None:
-                shared = fits.Shared.of(
-                    ready[data.rows["position"].to_numpy()], data.sampler, data.test_codes
-                )
+                shared = fits.Shared.of(ready[data.rows["position"].to_numpy()], data.sampler, data.test_codes)
                 self._fit(job, self.cluster.share(shared))
                 continue
             self.cluster.submit(
@@ -284,14 +275,10 @@ class Execution:
             self.display.advance("Simulating", 1)
 
         def lost(error: BaseException) -> None:
-            if isinstance(error, OSError) and not isinstance(
-                error, WorkerLost
-            ):  # The store's fault, not the search's.
+            if isinstance(error, OSError) and not isinstance(error, WorkerLost):  # The store's fault, not the search's.
                 raise error
             found(failed(error))
 
         self.display.expect("Simulating", 1)
         arguments = (search, self.plan.search_shelf)
-        self.cluster.submit(
-            Task(run_search, arguments, found, lost, len(self.jobs), costs.search_seconds(search))
-        )
+        self.cluster.submit(Task(run_search, arguments, found, lost, len(self.jobs), costs.search_seconds(search)))

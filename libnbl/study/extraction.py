@@ -51,9 +51,7 @@ def probe(shard: Shard, precision: Precision | None, *, threads: int) -> Probe:
     batch = next(_batches(shard, len(shard.rows), threads), None)
     decoding = (time.perf_counter() - started) / len(shard.rows)
     if batch is None:
-        raise InputError(
-            f"no image among {len(shard.rows)} tried can be read, {shard.rows['name'][0]} for one"
-        )
+        raise InputError(f"no image among {len(shard.rows)} tried can be read, {shard.rows['name'][0]} for one")
     ids, pixels = batch
     if precision is None:
         precision = first_that_agrees(encoder, pixels, encoder.fast_precisions())
@@ -102,9 +100,7 @@ def _load_encoder(backbone: Backbone, store: FeatureStore) -> Encoder:
     """A worker keeps its last network."""
     backbone = backbone.on_this_node()
     if FeatureStore.of(backbone, store.cache) != store:
-        raise InputError(
-            f"{backbone.weights} differs from the weights that the study began with; run it again"
-        )
+        raise InputError(f"{backbone.weights} differs from the weights that the study began with; run it again")
     return make_encoder(backbone)
 
 

@@ -34,9 +34,7 @@ class FeatureSet:
     ) -> None:
         self.cache, self.data, self.label, self.backbone, self.store = cache, data, label, backbone, store
         names = (data.spec.label, *filter(None, [data.profile]))
-        self.heads = {
-            head.label: study.make_head(head, backbone=label, datasets=names) for head in study.heads
-        }
+        self.heads = {head.label: study.make_head(head, backbone=label, datasets=names) for head in study.heads}
         self.precision: Precision | None = "float32"
         if backbone and backbone.family != "pixels":
             settled = store.settled_precision(data.rows["id"]) if store else None
@@ -98,9 +96,7 @@ class FeatureSet:
 
     def cells_left(self) -> Counter[tuple[str, int]]:
         """The number of sizes still to fit, by head and seed."""
-        return Counter(
-            (label, seed) for (label, _, seed), key in self.fit_keys.items() if key not in self.outcomes
-        )
+        return Counter((label, seed) for (label, _, seed), key in self.fit_keys.items() if key not in self.outcomes)
 
     @property
     def needs_diagnostics(self) -> bool:
@@ -116,13 +112,7 @@ class FeatureSet:
 
     def results(self, head: str, seed: int) -> Iterator[Outcome]:
         for m in self.data.sizes:
-            yield {
-                **self.names,
-                "head": head,
-                "m": m,
-                "seed": seed,
-                **self.outcomes[self.fit_keys[head, m, seed]],
-            }
+            yield {**self.names, "head": head, "m": m, "seed": seed, **self.outcomes[self.fit_keys[head, m, seed]]}
 
     def record(self) -> dict[str, Any]:
         """Its entry in `study.json`: all that decided its results."""
@@ -132,11 +122,7 @@ class FeatureSet:
             "data": self.data.digest,
             "features": self.key,
             "precision": self.precision,
-            "sampling": {
-                "rule": sampler.sampling,
-                "equal_classes": sampler.equal_classes,
-                "version": SAMPLING_VERSION,
-            },
+            "sampling": {"rule": sampler.sampling, "equal_classes": sampler.equal_classes, "version": SAMPLING_VERSION},
             "heads": {label: head.identity() for label, head in self.heads.items()},
         }
 

@@ -27,9 +27,7 @@ class FeatureStore:
 
     @classmethod
     def of(cls, backbone: Backbone, cache: Shelf) -> "FeatureStore":
-        return cls(
-            cache, digest_values(backbone.identity(), EXTRACTION_VERSION, DECODER_VERSION, FORMAT_VERSION)
-        )
+        return cls(cache, digest_values(backbone.identity(), EXTRACTION_VERSION, DECODER_VERSION, FORMAT_VERSION))
 
     def _shelf(self, name: str) -> Shelf:
         return self.cache / "features" / self.key / name
@@ -41,9 +39,7 @@ class FeatureStore:
     def locate(self, precision: Precision, ids: pa.ChunkedArray) -> pa.Table:
         """For each id, the `shard` that holds it and its `position` there, or nulls."""
         listings = [
-            pa.table(
-                {"id": table["id"], "shard": pa.repeat(name, len(table)), "position": np.arange(len(table))}
-            )
+            pa.table({"id": table["id"], "shard": pa.repeat(name, len(table)), "position": np.arange(len(table))})
             for name, table in self._shelf(precision).tables(["id"])
         ]
         schema = pa.schema({"id": pa.string(), "shard": pa.string(), "position": pa.int64()})

@@ -67,8 +67,7 @@ def run_fits(shared: Shared, fits: Sequence[Fit], shelf: Shelf, *, threads: int)
     """A failure is returned but not stored, so that the next run tries again."""
     with threadpool_limits(threads):
         outcomes = {
-            fit.key: fit_and_score(fit.head, shared.sample, shared.sampler.subset(fit.m, fit.seed))
-            for fit in fits
+            fit.key: fit_and_score(fit.head, shared.sample, shared.sampler.subset(fit.m, fit.seed)) for fit in fits
         }
     if finished := [{"key": key, **outcome} for key, outcome in outcomes.items() if "failure" not in outcome]:
         shelf.add(digest_values([row["key"] for row in finished]), pa.Table.from_pylist(finished, FIT_SCHEMA))
@@ -80,12 +79,7 @@ def run_diagnostics(shared: Shared, shelf: Shelf, *, threads: int) -> Outcome:
         found = diagnose(shared.sample.train, shared.sample.train_codes)
     row: Outcome = {}
     if found:
-        row = {
-            "rho0": found.rho0,
-            "beta": found.beta,
-            "alpha": found.alpha,
-            "varying_features": len(found.variances),
-        }
+        row = {"rho0": found.rho0, "beta": found.beta, "alpha": found.alpha, "varying_features": len(found.variances)}
         for name in _DISTRIBUTIONS:
             values = np.sort(getattr(found, name))
             row[name] = values[

@@ -15,10 +15,7 @@ from libnbl.study.config import DatasetSpec, Profile, Simulation, Study
 PRESETS = Path(__file__).with_name("presets")
 _DEFAULTS: dict[str, Any] = {
     "heads": ["nb", "lr"],
-    "backbones": [
-        {"name": "timm:vit_small_patch14_dinov2.lvd142m", "input_size": 224},
-        "timm:resnet50.a1_in1k",
-    ],
+    "backbones": [{"name": "timm:vit_small_patch14_dinov2.lvd142m", "input_size": 224}, "timm:resnet50.a1_in1k"],
 }
 _LISTS = ("datasets", "backbones", "heads", "sizes", "shots", "simulation.classes", "simulation.dimensions")
 _TABLES: dict[object, type[BaseModel]] = {
@@ -59,8 +56,7 @@ def load_study(
         return here / path.parent if path and in_file in changed[key] else here
 
     located_datasets = tuple(
-        spec.model_copy(update={"name": full_name(spec.name, base("datasets", spec.label))})
-        for spec in study.datasets
+        spec.model_copy(update={"name": full_name(spec.name, base("datasets", spec.label))}) for spec in study.datasets
     )
     located_backbones = tuple(
         spec.model_copy(update={"checkpoint": base("backbones", spec.label) / spec.checkpoint.expanduser()})
@@ -119,11 +115,7 @@ def _apply(table: dict[str, Any], setting: str) -> None:
         raise InputError(f"--set takes KEY=VALUE, not {setting!r}")
     value = _parse(text)
     if key in _LISTS and not isinstance(value, list):
-        value = (
-            [value]
-            if isinstance(value, dict)
-            else [_parse(item.strip()) for item in text.strip("[]").split(",")]
-        )
+        value = [value] if isinstance(value, dict) else [_parse(item.strip()) for item in text.strip("[]").split(",")]
     outer, dot, inner = key.partition(".")
     if dot and not isinstance(table.get(outer, {}), dict):
         raise InputError(f"--set {key}: set {outer} as a whole")
@@ -158,10 +150,7 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "missing":
         return f"{where} is missing"
     expected = (
-        first["msg"]
-        .replace("a valid tuple", "a list")
-        .replace("Tuple", "Input")
-        .replace(" after validation", "")
+        first["msg"].replace("a valid tuple", "a list").replace("Tuple", "Input").replace(" after validation", "")
     )
     return f"{where}: {expected.removeprefix('Input ')}; got {str(first['input'])[:80]!r}"
 

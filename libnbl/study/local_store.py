@@ -78,15 +78,9 @@ def local_store(out: Path, create_tables: Callable[[str], object] | None = None)
 def _may_be_shared(folder: Path) -> bool:
     if "SLURM_JOB_ID" in os.environ:
         return True
-    mounts = [
-        mount
-        for mount in psutil.disk_partitions(all=True)
-        if folder.resolve().is_relative_to(mount.mountpoint)
-    ]
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     return (
-        max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith(
-            _NETWORK_FILE_SYSTEMS
-        )
+        max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith(_NETWORK_FILE_SYSTEMS)
         if mounts
         else False
     )
@@ -101,6 +95,4 @@ def _follow_move(database: Path, location: str) -> None:
             f"WHERE experiment_id IN (SELECT experiment_id FROM experiments WHERE {moved})",
             {"here": location},
         )
-        connection.execute(
-            f"UPDATE experiments SET artifact_location = :here WHERE {moved}", {"here": location}
-        )
+        connection.execute(f"UPDATE experiments SET artifact_location = :here WHERE {moved}", {"here": location})

@@ -29,18 +29,7 @@ _SCHEMAS = {
     "diagnostics": pa.schema([*_NAMES, *DIAGNOSTICS_SCHEMA, pa.field("failure", pa.string())]),
     "simulation": SIMULATION_SCHEMA,
 }
-_PACKAGES = (
-    "libnbl",
-    "numpy",
-    "scipy",
-    "scikit-learn",
-    "pyarrow",
-    "pillow",
-    "torch",
-    "timm",
-    "ray",
-    "mlflow",
-)
+_PACKAGES = ("libnbl", "numpy", "scipy", "scikit-learn", "pyarrow", "pillow", "torch", "timm", "ray", "mlflow")
 
 
 def collect(plan: Plan) -> Tables:
@@ -57,9 +46,7 @@ def collect(plan: Plan) -> Tables:
         "diagnostics": [features.names | (features.diagnostics or {}) for features in plan.feature_sets],
         "simulation": [search.row(plan.found[search.key]) for search in plan.searches],
     }
-    return Tables(
-        _record(plan), **{name: pa.Table.from_pylist(rows[name], _SCHEMAS[name]) for name in _SCHEMAS}
-    )
+    return Tables(_record(plan), **{name: pa.Table.from_pylist(rows[name], _SCHEMAS[name]) for name in _SCHEMAS})
 
 
 def write_outputs(out: Path, tables: Tables) -> None:
@@ -75,20 +62,14 @@ def write_outputs(out: Path, tables: Tables) -> None:
 
 def read_outputs(out: Path) -> Tables:
     if not (out / RECORD).is_file() or not (out / "results.parquet").is_file():
-        raise InputError(
-            f"{out} has no {RECORD} and results.parquet; give the output folder of a finished nbl run"
-        )
+        raise InputError(f"{out} has no {RECORD} and results.parquet; give the output folder of a finished nbl run")
     try:
         record = json.loads((out / RECORD).read_text())
         check_format(record["format"], out / RECORD)
         shelf = Shelf(str(out), read_only=True)
-        tables = {
-            name: shelf.read(name) if shelf.has(name) else _SCHEMAS[name].empty_table() for name in _SCHEMAS
-        }
+        tables = {name: shelf.read(name) if shelf.has(name) else _SCHEMAS[name].empty_table() for name in _SCHEMAS}
     except (json.JSONDecodeError, KeyError, Damaged) as error:
-        raise InputError(
-            f"a file in {out} is damaged ({error}); run the study again to rewrite it"
-        ) from error
+        raise InputError(f"a file in {out} is damaged ({error}); run the study again to rewrite it") from error
     return Tables(record, **tables)
 
 
@@ -109,8 +90,7 @@ def _record(plan: Plan) -> dict[str, Any]:
         "feature_sets": [features.record() for features in plan.feature_sets],
         "simulation": study.simulation
         and {
-            "goal": study.simulation.model_dump(include={"tolerance", "test_rows"})
-            | {"version": SEARCH_VERSION},
+            "goal": study.simulation.model_dump(include={"tolerance", "test_rows"}) | {"version": SEARCH_VERSION},
             "heads": {head.label: study.make_head(head).identity() for head in study.heads},
         },
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},

@@ -22,9 +22,7 @@ class Placement(BaseModel):
     tracking_uri: str | None = Field(None, repr=False)
 
 
-def place(
-    name: str, out: Path | None, cache: str | None, address: str | None, tracking_uri: str | None
-) -> Placement:
+def place(name: str, out: Path | None, cache: str | None, address: str | None, tracking_uri: str | None) -> Placement:
     out = _lasting_folder(out or Path("runs", name))
     if not cache or not is_remote(cache):
         cache = str(_lasting_folder(Path(cache or out / "cache")))
@@ -33,9 +31,7 @@ def place(
         if tracking_uri.startswith(_SQLITE):
             database = Path(tracking_uri.removeprefix(_SQLITE))
             tracking_uri = f"{_SQLITE}{_lasting_folder(database.parent) / database.name}"
-    return Placement(
-        out=out, cache=cache, address=address or os.environ.get("RAY_ADDRESS"), tracking_uri=tracking_uri
-    )
+    return Placement(out=out, cache=cache, address=address or os.environ.get("RAY_ADDRESS"), tracking_uri=tracking_uri)
 
 
 def input_base() -> Path:

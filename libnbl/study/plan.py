@@ -55,9 +55,7 @@ class Plan:
         feature_set.read_cache()
 
 
-def make_plan(
-    study: Study, placement: Placement, say: Callable[[str], None], *, download: bool, write: bool
-) -> Plan:
+def make_plan(study: Study, placement: Placement, say: Callable[[str], None], *, download: bool, write: bool) -> Plan:
     """Names are checked first, then the data, and only then are weights downloaded."""
     plan = Plan(study, placement, Shelf(placement.cache, read_only=not write))
     plan.backbones = {spec.label: resolve_backbone(spec, study.preprocessing) for spec in study.backbones}
@@ -106,9 +104,7 @@ def _check_size(plan: Plan) -> None:
     if study.simulation:
         points += len(study.simulation.classes) * len(study.simulation.dimensions)
     if (fits := points * len(study.heads) * study.seeds) > MAX_FITS:
-        raise InputError(
-            f"the study has {fits:,} fits, and the limit is {MAX_FITS:,}; split it and share --cache"
-        )
+        raise InputError(f"the study has {fits:,} fits, and the limit is {MAX_FITS:,}; split it and share --cache")
 
 
 def _get_weights(plan: Plan, say: Callable[[str], None], download: bool) -> None:
@@ -124,6 +120,4 @@ def _get_weights(plan: Plan, say: Callable[[str], None], download: bool) -> None
         except Unavailable as error:
             plan.missing[label] = str(error)
             say(f"{label} is left out: {error}")
-    plan.backbones = {
-        label: backbone for label, backbone in plan.backbones.items() if label not in plan.missing
-    }
+    plan.backbones = {label: backbone for label, backbone in plan.backbones.items() if label not in plan.missing}

@@ -23,9 +23,7 @@ def check_nodes(plan: Plan, cluster: Cluster) -> None:
     backbones = {features.backbone for features in unfinished if features.backbone}
     mark = plan.cache.leave_mark()
     try:
-        answers = cluster.on_every_node(
-            _check_node, plan.cache, mark, sorted(map(os.fsdecode, files)), list(backbones)
-        )
+        answers = cluster.on_every_node(_check_node, plan.cache, mark, sorted(map(os.fsdecode, files)), list(backbones))
     finally:
         plan.cache.remove(mark)
     if faults := [f"node {node}: {fault}" for node, fault in answers if fault]:

@@ -44,9 +44,7 @@ class Search:
 def searches_of(study: Study) -> list[Search]:
     if not (settings := study.simulation):
         return []
-    grid = product(
-        sorted(set(settings.classes)), sorted(set(settings.dimensions)), study.heads, range(study.seeds)
-    )
+    grid = product(sorted(set(settings.classes)), sorted(set(settings.dimensions)), study.heads, range(study.seeds))
     return [
         Search(Mixture(classes, dimension), head.label, study.make_head(head), seed, settings)
         for classes, dimension, head, seed in grid

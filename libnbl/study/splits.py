@@ -26,9 +26,7 @@ def record_sides(out: Path, datasets: Sequence[StudyData]) -> None:
     for data in datasets:
         if data.own_split:
             rows = data.rows.append_column("dataset", pa.repeat(data.spec.label, len(data.rows)))
-            replaced = (pc.field("dataset") == data.spec.label) & pc.field("id").isin(
-                rows["id"].combine_chunks()
-            )
+            replaced = (pc.field("dataset") == data.spec.label) & pc.field("id").isin(rows["id"].combine_chunks())
             recorded = pa.concat_tables([recorded.filter(~replaced), rows.select(_SCHEMA.names)])
     if not recorded.equals(earlier):
         Shelf(str(out)).add("splits", recorded)

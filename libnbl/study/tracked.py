@@ -44,11 +44,7 @@ class Run:
     @property
     def name(self) -> str:
         parts = [f"seed {value}" if name == "seed" else str(value) for name, value in self.place.items()]
-        return (
-            "study"
-            if self.kind == "study"
-            else " / ".join([*parts, "mean"] if self.kind == "mean" else parts)
-        )
+        return "study" if self.kind == "study" else " / ".join([*parts, "mean"] if self.kind == "mean" else parts)
 
 
 def feature_set_runs(record: Mapping[str, Any], rows: Iterable[Outcome], seeds: int) -> list[Run]:
@@ -60,11 +56,7 @@ def feature_set_runs(record: Mapping[str, Any], rows: Iterable[Outcome], seeds: 
             "curve",
             {"dataset": record["dataset"], "backbone": record["backbone"], "head": head},
             digest_values(record["data"], record["features"], record["sampling"], identity),
-            {
-                "precision": record["precision"],
-                "sampling": record["sampling"]["rule"],
-                **identity["parameters"],
-            },
+            {"precision": record["precision"], "sampling": record["sampling"]["rule"], **identity["parameters"]},
             data=record["data"],
         )
         runs += _curves(template, of_head, "m", METRIC_SCHEMA.names, seeds)
@@ -75,9 +67,7 @@ def all_runs(tables: Tables, artifacts: Sequence[Path]) -> Iterator[Run]:
     record, study = tables.record, tables.record["study"]
     rows = _grouped(tables.results.to_pylist(), "dataset", "backbone")
     for feature_set in record["feature_sets"]:
-        yield from feature_set_runs(
-            feature_set, rows[feature_set["dataset"], feature_set["backbone"]], study["seeds"]
-        )
+        yield from feature_set_runs(feature_set, rows[feature_set["dataset"], feature_set["backbone"]], study["seeds"])
     for (classes, head), searches in _grouped(tables.simulation.to_pylist(), "classes", "head").items():
         identity = record["simulation"]["heads"][head]
         goal = record["simulation"]["goal"]
@@ -89,14 +79,11 @@ def all_runs(tables: Tables, artifacts: Sequence[Path]) -> Iterator[Run]:
     yield Run("study", place, basis, artifacts=artifacts)
 
 
-def _curves(
-    template: Run, rows: Sequence[Outcome], step: str, metrics: Sequence[str], seeds: int
-) -> list[Run]:
+def _curves(template: Run, rows: Sequence[Outcome], step: str, metrics: Sequence[str], seeds: int) -> list[Run]:
     curves = []
     for seed, of_seed in _grouped(rows, "seed").items():
         points = {
-            row[step]: {name: float(row[name]) for name in metrics if row.get(name) is not None}
-            for row in of_seed
+            row[step]: {name: float(row[name]) for name in metrics if row.get(name) is not None} for row in of_seed
         }
         curves.append(
             replace(

@@ -36,9 +36,7 @@ _SCHEMES = ("", "file", "http", "https", "sqlite", "postgresql", "mysql", "mssql
 def check_tracking_uri(uri: str) -> None:
     scheme = urlsplit(uri).scheme.partition("+")[0]
     if scheme not in _SCHEMES and scheme not in entry_points(group="mlflow.tracking_store").names:
-        raise InputError(
-            f"the tracking URI starts with {scheme}:, which MLflow does not know; try http://HOST:PORT"
-        )
+        raise InputError(f"the tracking URI starts with {scheme}:, which MLflow does not know; try http://HOST:PORT")
 
 
 class Tracker:
@@ -67,11 +65,7 @@ class Tracker:
         self.log(runs)
         self._waiting.put(None)
         while self._thread.is_alive():
-            if (
-                self._asked_at
-                and not self._answered
-                and time.monotonic() > self._asked_at + _SECONDS_TO_ANSWER
-            ):
+            if self._asked_at and not self._answered and time.monotonic() > self._asked_at + _SECONDS_TO_ANSWER:
                 return f"no answer in {_SECONDS_TO_ANSWER} seconds"
             self._thread.join(0.1)
         return self._problem
@@ -96,9 +90,7 @@ class Tracker:
         if not found:
             # Without a server, MLflow would put artifacts under the current folder.
             has_server = client.tracking_uri.startswith(("http", "databricks"))
-            client.create_experiment(
-                self._experiment, None if has_server else artifact_folder(self._out).as_uri()
-            )
+            client.create_experiment(self._experiment, None if has_server else artifact_folder(self._out).as_uri())
         elif found.lifecycle_stage == "deleted":  # Its name cannot be used again.
             client.restore_experiment(found.experiment_id)
         experiment = _Experiment(client, client.get_experiment_by_name(self._experiment).experiment_id)
@@ -135,21 +127,14 @@ class _Experiment:
         self.bases[run.place_key] = run.basis
         if run.data:
             self.data[run.place["dataset"]] = run.data
-        files = [
-            file for path in run.artifacts for file in (sorted(path.iterdir()) if path.is_dir() else [path])
-        ]
+        files = [file for path in run.artifacts for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
         content = digest_values(
             sorted(run.points), run.failure, [digest_file(file) for file in files if file.is_file()]
         )
         if earlier := self.earlier.get(run.key):
             self._update(earlier, run, content)
             return
-        tags = {
-            "nbl.key": run.key,
-            "nbl.place": run.place_key,
-            "nbl.basis": run.basis,
-            "nbl.content": content,
-        }
+        tags = {"nbl.key": run.key, "nbl.place": run.place_key, "nbl.basis": run.basis, "nbl.content": content}
         tags |= {"kind": run.kind, "nbl.data": run.data, "failure": run.failure}
         created = self.client.create_run(
             self.id, tags={key: value for key, value in tags.items() if value}, run_name=run.name[:250]
@@ -164,9 +149,7 @@ class _Experiment:
         if tags.get("nbl.content") == content and earlier.info.status != "RUNNING":
             return
         names = {name for values in run.points.values() for name in values}
-        logged = {
-            (name, metric.step) for name in names for metric in self.client.get_metric_history(run_id, name)
-        }
+        logged = {(name, metric.step) for name in names for metric in self.client.get_metric_history(run_id, name)}
         self._fill(earlier.info, run, logged)
         if run.failure:
             self.client.set_tag(run_id, "failure", run.failure)

@@ -21,25 +21,8 @@ def serve(out: Path, port: int | None, say: Callable[[str], None]) -> int:
     port = _free_port([_USUAL_PORT, 0] if port is None else [port])
     with local_store(out) as store:
         say(f"MLflow UI: http://{_HOST}:{port} (starting; Ctrl-C ends it)")
-        command = [
-            sys.executable,
-            "-m",
-            "mlflow",
-            "server",
-            "--backend-store-uri",
-            store.uri,
-            "--no-serve-artifacts",
-        ]
-        command += [
-            "--host",
-            _HOST,
-            "--port",
-            str(port),
-            "--workers",
-            "1",
-            "--uvicorn-opts",
-            "--log-level warning",
-        ]
+        command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.uri, "--no-serve-artifacts"]
+        command += ["--host", _HOST, "--port", str(port), "--workers", "1", "--uvicorn-opts", "--log-level warning"]
         # The job runner starts a dozen processes for features that a study does not use.
         environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         with subprocess.Popen(command, env=environment, cwd=out) as server:

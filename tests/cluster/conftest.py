@@ -39,14 +39,7 @@ def head(tmp_path_factory):
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0,
         **{f"RAY_health_check_{name}": value for name, value in impatient.items()},
     )
-    command = [
-        *START_RAY,
-        "--num-cpus=1",
-        "--port=0",
-        f"--dashboard-port={port}",
-        "--ready-file",
-        folder / "address",
-    ]
+    command = [*START_RAY, "--num-cpus=1", "--port=0", f"--dashboard-port={port}", "--ready-file", folder / "address"]
     with started(command, folder / "head.log", cwd=folder, env=env) as process:
         wait_for((folder / "address").exists, "the head", process)
         yield Head(folder, (folder / "address").read_text(), f"http://127.0.0.1:{port}", env, process)

@@ -45,9 +45,7 @@ def test_a_killed_worker_and_a_removed_node(head, clean, tmp_path):
     out = tmp_path / "out"
     with head.worker() as node, started([*NBL, *study(head, out)], tmp_path / "log", env=head.env) as driver:
         wait_for(
-            lambda: busy_with("extract", head.process) or busy_with("run_fits", head.process),
-            "a task",
-            driver,
+            lambda: busy_with("extract", head.process) or busy_with("run_fits", head.process), "a task", driver
         ).kill()
         wait_for(lambda: busy_with("run_fits", node), "a fit on the second node", driver)
         for process in descendants(node):
@@ -84,9 +82,7 @@ def test_damaged_shards_are_redone_and_nothing_else_is(head, clean, tmp_path):
     content = bytearray(flipped.read_bytes())
     content[len(content) // 2] ^= 1
     flipped.write_bytes(content)
-    untouched = {
-        path: when for path, when in cache_files(out).items() if path not in (truncated, flipped, lost_fits)
-    }
+    untouched = {path: when for path, when in cache_files(out).items() if path not in (truncated, flipped, lost_fits)}
     nbl(*study(head, out), env=head.env)
     assert_clean(out, clean)
     assert untouched.items() <= cache_files(out).items()
@@ -125,9 +121,7 @@ def test_a_node_that_lacks_the_inputs_or_the_cache_is_named_before_any_work(head
     hide = 'hostname stray; mount -t tmpfs tmpfs "$0"; exec "$@"'
     with head.worker(prefix=["unshare", "--mount", "--uts", "sh", "-c", hide, unshared]):
         unreadable = nbl(
-            *study(head, tmp_path / "out", "--dataset", unshared / "photos", "--set", "sizes=9"),
-            env=head.env,
-            code=2,
+            *study(head, tmp_path / "out", "--dataset", unshared / "photos", "--set", "sizes=9"), env=head.env, code=2
         )
         unwritable = nbl(*study(head, unshared / "out"), env=head.env, code=2)
     assert "node stray (127.0.0.1): it cannot read an input" in unreadable
@@ -140,19 +134,7 @@ def test_extraction_takes_the_gpu_node_and_loads_the_network_once(leaves, head, 
     """Ray hands out a GPU that is only declared; the task then finds none, and computes on the CPU."""
     out = tmp_path / "out"
     network = f'backbones=[{{ name = "{resnet18}", input_size = 32 }}]'
-    command = [
-        *NBL,
-        "run",
-        "demo",
-        "--set",
-        network,
-        "--set",
-        "sizes=20",
-        "--out",
-        out,
-        "--address",
-        head.address,
-    ]
+    command = [*NBL, "run", "demo", "--set", network, "--set", "sizes=20", "--out", out, "--address", head.address]
     extractors = set()
     with head.worker("--num-gpus=1") as node, started(command, tmp_path / "log", env=head.env) as driver:
         while driver.poll() is None and not (leaves and extractors):

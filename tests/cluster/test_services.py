@@ -38,9 +38,7 @@ PASSWORD, S3_SECRET = secrets.token_hex(8), secrets.token_hex(8)
 @pytest.fixture
 def postgres(tmp_path, monkeypatch):
     debians = map(str, Path("/usr/lib/postgresql").glob("*/bin"))
-    monkeypatch.setenv(
-        "PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], *debians])
-    )
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], *debians]))
     require("initdb", "postgres", "pg_isready")
     # PostgreSQL refuses to run as root.
     as_user = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"] * (os.geteuid() == 0)
@@ -50,22 +48,12 @@ def postgres(tmp_path, monkeypatch):
         if as_user:
             shutil.chown(folder, "nobody")
         run(
-            [
-                *as_user,
-                "initdb",
-                "--no-sync",
-                "--auth=scram-sha-256",
-                "--username=team",
-                "--pwfile=password",
-                "data",
-            ],
+            [*as_user, "initdb", "--no-sync", "--auth=scram-sha-256", "--username=team", "--pwfile=password", "data"],
             cwd=folder,
         )
         command = [*as_user, "postgres", "-D", "data", "-F", "-h", "127.0.0.1", "-p", port, "-k", ""]
         with started(command, tmp_path / "postgres.log", cwd=folder, stop=signal.SIGQUIT) as process:
-            wait_for(
-                lambda: "ready to accept" in (tmp_path / "postgres.log").read_text(), "PostgreSQL", process
-            )
+            wait_for(lambda: "ready to accept" in (tmp_path / "postgres.log").read_text(), "PostgreSQL", process)
             yield {
                 "PGHOST": "127.0.0.1",
                 "PGPORT": port,
@@ -79,9 +67,7 @@ def postgres(tmp_path, monkeypatch):
 def s3(tmp_path, monkeypatch):
     require("weed")
     ports = {
-        f"{part}.port{kind}": free_port()
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "team")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", S3_SECRET)
@@ -104,9 +90,7 @@ def s3(tmp_path, monkeypatch):
             return is_listening(ports["s3.port"]) and client.create_bucket(Bucket="nbl")
 
     with started(
-        [*command, *(f"-{name}={port}" for name, port in ports.items())],
-        tmp_path / "s3.log",
-        stop=signal.SIGKILL,
+        [*command, *(f"-{name}={port}" for name, port in ports.items())], tmp_path / "s3.log", stop=signal.SIGKILL
     ) as process:
         wait_for(has_bucket, "S3", process)
         yield client
@@ -140,14 +124,7 @@ def test_a_team_server_is_filled_in_once_it_is_up_and_no_secret_leaks(postgres, 
     )
     assert s3.get_object(Bucket="nbl", Key=report)["Body"].read() == (out / "report.html").read_bytes()
     everything = str(
-        [
-            output,
-            again,
-            runs,
-            commands,
-            (out / "study.json").read_text(),
-            (tmp_path / "server.log").read_text(),
-        ]
+        [output, again, runs, commands, (out / "study.json").read_text(), (tmp_path / "server.log").read_text()]
     )
     assert not [secret for secret in (PASSWORD, S3_SECRET, login) if secret in everything]
 

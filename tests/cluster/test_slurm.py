@@ -49,12 +49,12 @@ class Slurm:
         path = self.folder / f"slurm-{job}.out"
         return path.read_text() if path.exists() else ""
 
+    def is_queued(self, job):
+        time.sleep(0.3)
+        return job in self("squeue", "--noheader", "--format=%i").split()
+
     def exit_code(self, job):
-        wait_for(
-            lambda: time.sleep(1) or job not in self("squeue", "--noheader", "--format=%i").split(),
-            f"job {job}",
-            seconds=400,
-        )
+        wait_for(lambda: not self.is_queued(job), f"job {job}", seconds=400)
         return int(re.search(r"ExitCode=(\d+)", self("scontrol", "show", "job", job))[1])
 
     def raylets(self):
@@ -76,9 +76,8 @@ def slurm(tmp_path):
 def test_a_job_requeues_resumes_and_outlives_a_failing_neighbour(slurm, clean, tmp_path):
     out = tmp_path / "runs" / "demo"
     job, neighbour = slurm.submit(*STUDY), slurm.submit("no-such-study")
-    wait_for(
-        lambda: cache_files(out, "features") or slurm.log(job).count("nbl:"), "the first shard", seconds=400
-    )
+    wait_for(lambda: cache_files(out, "features") or not slurm.is_queued(job), "the first shard", seconds=400)
+    assert cache_files(out, "features"), slurm.log(job)
     slurm("scancel", "--batch", "--signal=USR1", job)  # What Slurm sends as the time limit nears.
     for raylet in slurm.raylets():
         assert re.search(r"--static_resource_list=\S*\bCPU,1\b", raylet)
@@ -86,7 +85,7 @@ def test_a_job_requeues_resumes_and_outlives_a_failing_neighbour(slurm, clean, t
     assert slurm.exit_code(neighbour) == 2
     assert "unknown study 'no-such-study'" in slurm.log(neighbour)
 
-    wait_for(lambda: "requeueing" in slurm.log(job), "the requeue")
+    wait_for(lambda: "requeueing" in slurm.log(job) or not slurm.is_queued(job), "the requeue")
     finished = cache_files(out)
     assert slurm.exit_code(job) == 0, slurm.log(job)
     assert slurm.log(job).count("Ray is up on 2 of 2 nodes") == 2

@@ -1,0 +1,69 @@
+"""Heads beside scikit-learn's over the paper's grid: one seed, one core, float32, scaling and scoring included."""
+
+import sys
+import time
+from typing import Any
+
+import numpy as np
+from common import paper_arguments, paper_features, verdict
+from scipy.special import logsumexp
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import GaussianNB
+from sklearn.preprocessing import MinMaxScaler
+from threadpoolctl import threadpool_limits
+
+from libnbl.curves.fitting import Sample, fit_and_score
+
+
+def objective(model: Any, X: Any, y: Any) -> float:
+    weights = model.coef_.astype(np.float64)
+    scores = X @ weights.T + model.intercept_
+    return float(model.C * (logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]).sum() + (weights**2).sum() / 2)
+
+
+def time_both(head: Any, peer: Any, sample: Sample, rows: Any) -> tuple[float, float]:
+    started = time.perf_counter()
+    outcome = fit_and_score(head, sample, rows)
+    between = time.perf_counter()
+    scaler = MinMaxScaler(copy=False)
+    peer.fit(scaler.fit_transform(sample.train[rows]), sample.train_codes[rows])
+    peer.score(scaler.transform(sample.test.copy()), sample.test_codes)
+    if not outcome.get("converged"):
+        sys.exit(f"{head} did not converge: {outcome}")
+    return between - started, time.perf_counter() - between
+
+
+def main() -> int:
+    parser = paper_arguments(__doc__)
+    parser.add_argument("--backbone", default="resnet")
+    given, verdicts = parser.parse_args(), []
+    for dataset in given.datasets:
+        features, shared = paper_features(dataset, given.backbone, given.cache)
+        sample, lr, nb = shared.sample, features.heads["lr"], features.heads["nb"]
+        print(f"{dataset}, {given.backbone}, C = {lr.C}")
+        print("      m  lr (s) peer (s) iterations  objective / peer's - 1   nb (s) GaussianNB (s)")
+        times, excesses = [], []
+        for m in features.data.sizes:
+            rows, peer = shared.sampler.subset(m, 0), LogisticRegression(C=lr.C, max_iter=1000)
+            times.append([*time_both(lr, peer, sample, rows), *time_both(nb, GaussianNB(), sample, rows)])
+            X, y = MinMaxScaler().fit_transform(sample.train[rows]), sample.train_codes[rows]
+            ours = clone(lr).fit(X, y)
+            excesses.append(objective(ours, X, y) / objective(peer, X, y) - 1)
+            row = "{:7,} {:7.3f} {:8.3f} {:4} / {:3} {:23.1e} {:8.3f} {:14.3f}"
+            print(row.format(m, *times[-1][:2], ours.n_iter_, peer.n_iter_[0], excesses[-1], *times[-1][2:]))
+        lr_ours, lr_peer, nb_ours, nb_peer = np.sum(times, axis=0)
+        print(f"nb: {nb_ours:.2f} s against {nb_peer:.2f} s, {nb_peer / nb_ours:.1f}x")
+        verdicts += [
+            verdict(
+                f"lr: {lr_ours:.2f} s against {lr_peer:.2f} s, {lr_peer / lr_ours:.1f}x (at least 3x)",
+                lr_peer >= 3 * lr_ours,
+            ),
+            verdict(f"objective at most {max(excesses):.1e} above the peer's (1e-4 allowed)", max(excesses) <= 1e-4),
+        ]
+    return not all(verdicts)
+
+
+if __name__ == "__main__":
+    with threadpool_limits(1):
+        sys.exit(main())
