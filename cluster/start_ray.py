@@ -38,11 +38,14 @@ def main() -> int:
     if ours.join and not ours.token_from_stdin and not token.is_file():
         parser.error(f"copy the head's token to {token} first")
     host = ours.listen or (ours.join or "127.0.0.1:").rpartition(":")[0]
+    loopback = ip_address(gethostbyname(host)).is_loopback
+    if ours.join and loopback:
+        parser.error("a head on loopback takes no workers; start it with --listen IP")
     with node_folder() as folder:
         if ours.token_from_stdin:
             token = ensure_token(folder / "token")
             token.write_text(sys.stdin.read())
-        settings = node_settings(folder, ensure_token(token), loopback=ip_address(gethostbyname(host)).is_loopback)
+        settings = node_settings(folder, ensure_token(token), loopback=loopback)
         # A job's entrypoint finds this Python first.
         settings["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder}", *_ANY_PORTS]

@@ -1,5 +1,6 @@
 """`nbl`: arguments in, exit code out."""
 
+import io
 import os
 import signal
 import sys
@@ -101,6 +102,8 @@ def ui(folder: Path, /, *, port: int | None = None) -> int:
 
 def main(arguments: Sequence[str] | None = None, *, default_study: _StudyName = None) -> int:
     restore_home()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot print.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -28,6 +28,8 @@ SAVED_AS = {
     "id": FRAME.assign(image_id=RANDOM.permutation(9000)[:30]).to_csv(index=False),
     "counter": FRAME.assign(specimen=np.arange(101, 131)).to_csv(index=False),
     "file names": FRAME.assign(photo=[f"{n}.jpg" for n in range(30)]).to_csv(index=False),
+    "columns moved": FRAME[["c", "label", "a", "b"]].to_csv(index=False),
+    "numbered columns": FRAME.set_axis(["f2", "f9", "f10", "label"], axis=1).to_csv(index=False),
     "float labels": FRAME.astype({"label": float}).to_csv(index=False),
     "trailing delimiter": CSV.replace("\n", ",\n"),
 }
@@ -79,6 +81,8 @@ def test_row_order_and_class_names_change_no_subset(tmp_path):
         ("a,b,label\n1,2,x\n#DIV/0!,4,y\n", "row 2, column a: '#DIV/0!'"),
         ("a,b,label\n1,5%,x\n3,7%,y\n", "row 1, column b: '5%'"),
         ('a,b,label\n"1,234",2.5,x\n3,4,y\n', "one decimal mark"),
+        ('a,b,label\n"1,234",2,x\n999,4,y\n', "decimals or thousands"),
+        ("label,a\nx,1\ny,2\nTotal,3\n", "looks like a summary"),
         ("a,b,class\n1,2,x\n", "column called label"),
         ("a,a,label\n1,2,x\n", "more than one column called a"),
         ("a,b,label\n1,2,x\n1,2\n", "Expected 3 columns"),

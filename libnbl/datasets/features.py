@@ -22,6 +22,7 @@ from libnbl.hashing import digest_bytes
 MAX_FEATURES = 65_536
 _SUFFIXES = (".parquet", ".csv", ".tsv", ".npz")
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 _NOT_A_FEATURE = re.compile(
     r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row|#|no\.?|path|file|filename|name"
     r"|(.*[ _.-])?id|sequence|position|group|fold|split",
@@ -139,9 +140,14 @@ def _from_columns(table: pa.Table, file: Path, training: _Table | None) -> _Tabl
         if absent := [name for name in chosen if name not in columns]:
             raise InputError(f"{file} lacks the training file's columns {some(absent)}")
     else:
-        chosen = [name for name, column in columns.items() if _is_feature(name, column)]
-    ignored = tuple(name for name in columns.keys() - set(chosen) if name)
+        # In the order of their names, so that a row's content does not depend on that of the columns.
+        chosen = sorted((name for name, column in columns.items() if _is_feature(name, column)), key=_natural_order)
+    ignored = tuple(sorted(columns.keys() - {"", *chosen}))
     return _Table(_from_numbers({name: columns[name] for name in chosen}, len(table), file), labels, chosen, ignored)
+
+
+def _natural_order(name: str) -> tuple[list[str], str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
 
 
 def _from_lists(column: pa.ChunkedArray, file: Path) -> Floats:
@@ -156,12 +162,16 @@ def _is_text(column: pa.ChunkedArray) -> bool:
     return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
 
 
+def _has(text: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+
 def _is_feature(name: str, column: pa.ChunkedArray) -> bool:
     if _NOT_A_FEATURE.fullmatch(name):
         return False
     if _is_text(column):
         # One cell of digits without letters is enough: the other cells are then faults to report.
-        return bool(pc.any(pc.match_substring_regex(column, r"^[^\pL]*\d([eE][-+]?\d)?[^\pL]*$")).as_py())
+        return _has(column, r"^[^\pL]*\d([eE][-+]?\d)?[^\pL]*$")
     if pa.types.is_integer(column.type) and len(column) >= _LEAST_ROWS_TO_SPOT_A_COUNTER:
         # A row counter under any name gives the class away when rows are sorted by label.
         return not bool((np.diff(np.sort(column.to_numpy())) == 1).all())
@@ -173,21 +183,22 @@ def _is_feature(name: str, column: pa.ChunkedArray) -> bool:
 
 def _from_numbers(columns: dict[str, pa.ChunkedArray], count: int, file: Path) -> Floats:
     by_column = np.empty((len(columns), count), np.float32)
-    with_comma, with_point = None, None
+    with_comma, with_point, comma_is_decimal = None, None, False
     for values, (name, column) in zip(by_column, columns.items(), strict=True):
         if _is_text(column):
             text = pc.utf8_trim_whitespace(column)
             if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
                 raise InputError(f"{file}: data row {row + 1}, column {name}: {text[row].as_py()!r} is not a number")
-            with_comma = name if pc.any(pc.match_substring(text, ",")).as_py() else with_comma
-            with_point = name if pc.any(pc.match_substring(text, ".")).as_py() else with_point
+            with_comma = name if _has(text, ",") else with_comma
+            comma_is_decimal |= _has(text.filter(pc.invert(pc.match_substring_regex(text, _THOUSANDS))), ",")
+            with_point = name if _has(text, r"\.") else with_point
             column = pc.replace_substring(text, ",", ".")
         elif pa.types.is_floating(column.type):
             with_point = name
         values[:] = _as_float32(column.cast(pa.float64(), safe=False).to_numpy())
-    if with_comma and with_point:
+    if with_comma and (with_point or not comma_is_decimal):
         raise InputError(
-            f"{file} has commas in the numbers of column {with_comma} and points in those of {with_point}; "
+            f"{file}: the commas in column {with_comma} may mark decimals or thousands; "
             "save it with one decimal mark and no thousands separator"
         )
     return np.ascontiguousarray(by_column.T)

@@ -12,6 +12,7 @@ from libnbl.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 100
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 def read_csv(path: Path) -> pa.Table:
@@ -37,7 +38,17 @@ def read_csv(path: Path) -> pa.Table:
     filled = pa.repeat(False, len(table))
     for column in table.columns:
         filled = pc.or_(filled, column.is_valid())
-    return table if pc.all(filled).as_py() else table.filter(filled)
+    table = table if pc.all(filled).as_py() else table.filter(filled)
+    _refuse_summary_row(table, path)
+    return table
+
+
+def _refuse_summary_row(table: pa.Table, path: Path) -> None:
+    for column in table.columns if len(table) else ():
+        last = column[-1].as_py()
+        is_named_so = isinstance(last, str) and last.strip(" :").lower() in _SUMMARIES
+        if is_named_so and pc.index(column, last).as_py() == len(table) - 1:
+            raise InputError(f"{path} ends with a row called {last!r}, which looks like a summary; delete it")
 
 
 def _find_header(path: Path) -> tuple[int, str, list[str]]:

@@ -17,6 +17,9 @@ _NODE = {
     "RAY_AUTH_MODE": "token",
     # `ray start --head` posts one report even with reports off. Nothing can listen on port 0.
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",
+    # Any free ports, so that two heads can share a host.
+    "DASHBOARD_METRIC_PORT": "0",
+    "AUTOSCALER_METRIC_PORT": "0",
     # glibc would give each batch's activations back to the kernel, and fault them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),

@@ -20,11 +20,11 @@ class Head:
     process: object
 
     @contextmanager
-    def worker(self, *options, prefix=()):
+    def worker(self, gpus=0, prefix=()):
         log = self.folder / "worker.log"
-        command = [*prefix, *START_RAY, "--join", self.address, "--num-cpus=1", *options]
+        command = [*prefix, sys.executable, Path(__file__).with_name("loopback_worker.py"), self.address, gpus]
         with started(command, log, env=self.env) as process:
-            wait_for(lambda: "Ray runtime started" in log.read_text(), "the worker", process)
+            wait_for(lambda: "up" in log.read_text().splitlines(), "the worker", process)
             yield process
 
 

@@ -136,7 +136,7 @@ def test_extraction_takes_the_gpu_node_and_loads_the_network_once(leaves, head, 
     network = f'backbones=[{{ name = "{resnet18}", input_size = 32 }}]'
     command = [*NBL, "run", "demo", "--set", network, "--set", "sizes=20", "--out", out, "--address", head.address]
     extractors = set()
-    with head.worker("--num-gpus=1") as node, started(command, tmp_path / "log", env=head.env) as driver:
+    with head.worker(gpus=1) as node, started(command, tmp_path / "log", env=head.env) as driver:
         while driver.poll() is None and not (leaves and extractors):
             assert not busy_with("extract", head.process)
             extractors |= {busy_with("extract", node)} - {None}

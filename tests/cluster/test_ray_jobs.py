@@ -21,7 +21,11 @@ def test_the_head_is_on_loopback_and_wants_its_token(head):
 
 
 def test_the_workflow_as_the_entrypoint(head, clean):
-    run([*SUBMIT, "workflows/full_study.py", *STUDY], env=head.env | {"RAY_ADDRESS": head.dashboard})
+    env = head.env | {"RAY_ADDRESS": head.dashboard}
+    run([*SUBMIT, "--", "workflows/full_study.py", *STUDY], env=env)
+    # With no arguments it is the paper's study, whose output folder this file stands in the way of.
+    (head.folder / "runs" / "paper").touch()
+    assert "runs/paper is a file" in run([*SUBMIT, "workflows/full_study.py"], env=env, code=1)
     assert results(head.folder / "runs" / "demo") == results(clean)
 
 
