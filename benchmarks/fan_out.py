@@ -15,7 +15,7 @@ from libnbl.study.outputs import read_outputs
 from libnbl.study.tracked import all_runs
 from libnbl.study.tracking import QUIET, Tracker
 
-SIZES = [10, 15, 20, 30, 40, 50, 70, 100, 150, 200, 300, 400, 500, 700, 1000, 1500]
+SIZES = [10, 20, 30, 50, 70, 100, 150, 200, 300, 500, 700, 1000]
 PLAIN_FITS = 200
 
 
@@ -48,7 +48,7 @@ def tracking_seconds_per_fit(tables: Tables, folder: Path) -> tuple[float, float
 
 def main() -> int:
     parser = paper_arguments(__doc__)
-    parser.add_argument("--seeds", type=int, default=320)
+    parser.add_argument("--seeds", type=int, default=420)
     given, cores = parser.parse_args(), len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, f"{number}.npz") for number in range(len(given.datasets))]

@@ -12,7 +12,7 @@ from common import measured_run, paper_arguments, repeated, verdict
 
 from libnbl.study.outputs import read_outputs
 
-DRAWS = 20
+DRAWS, REFERENCE_DRAWS = 50, 20
 ALLOWED_AT_FULL_SIZE = 0.5  # Every draw is then the same, and only precision and the solver differ.
 SIZES = {"cifar10": (20, 50, 100, 200, 1000, 10_000), "cifar100": (300, 500, 1000, 2000, 10_000)}
 REFERENCE = {
@@ -37,9 +37,12 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/reference"))
     given = parser.parse_args()
     chosen = repeated("--dataset", given.datasets) + repeated("--backbone", given.backbones)
-    measured_run("paper", *chosen, f"--set=seeds={DRAWS}", "--out", given.out, "--cache", given.cache)
+    profiles = ", ".join(f'{{name="{name}", classes={name[5:]}, sizes={list(SIZES[name])}}}' for name in SIZES)
+    chosen += repeated("--set", [f"seeds={DRAWS}", f"profiles=[{profiles}]"])
+    measured_run("paper", *chosen, "--out", given.out, "--cache", given.cache)
 
-    tables, shares = read_outputs(given.out.absolute()), []
+    tables = read_outputs(given.out.absolute())
+    within: dict[str, list[bool]] = {backbone: [] for backbone in given.backbones}
     print("Test error (%), ours / reference, and the difference in standard errors")
     for dataset, backbones in tables.curves.items():
         cifar = str(tables.paper_dataset(dataset))
@@ -49,15 +52,16 @@ def main() -> int:
                 cells = []
                 for m, reference in zip(SIZES[cifar], REFERENCE[cifar, backbone, head], strict=True):
                     draws = 100 * curve[m].by_seed
-                    # Both means have the same number of draws, and so the same variance.
-                    error = draws.std(ddof=1) * math.sqrt(2 / DRAWS) if m < SIZES[cifar][-1] else None
+                    error = (
+                        draws.std(ddof=1) * math.sqrt(1 / DRAWS + 1 / REFERENCE_DRAWS) if m < SIZES[cifar][-1] else None
+                    )
                     gap = draws.mean() - reference
-                    shares.append(abs(gap) / (3 * error if error else ALLOWED_AT_FULL_SIZE))
+                    within[backbone].append(abs(gap) <= (3 * error if error else ALLOWED_AT_FULL_SIZE))
                     cells.append(f"{draws.mean():.1f} / {reference:.1f}" + (f" ({gap / error:+.1f})" if error else ""))
                 print(f"{backbone:>17} {head:3}", *(f"{cell:>19}" for cell in cells))
-    within = sum(share <= 1 for share in shares)
-    goal = f"{within} of {len(shares)} cells within 3 standard errors ({ALLOWED_AT_FULL_SIZE} points at full size)"
-    return not verdict(goal, within == len(shares))
+    goal = f"within 3 standard errors ({ALLOWED_AT_FULL_SIZE} points at full size)"
+    verdicts = [verdict(f"{name}: {sum(held)} of {len(held)} cells {goal}", all(held)) for name, held in within.items()]
+    return not all(verdicts)
 
 
 if __name__ == "__main__":

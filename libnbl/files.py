@@ -1,10 +1,18 @@
-"""Writing a file so that it is whole or absent, whenever the process dies."""
+"""Paths as users write them, and files that are whole or absent whenever the process dies."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+# In the metadata of every Parquet file that libnbl writes.
+FORMAT_KEY = b"libnbl.format"
+
+
+def expand_home(path: str | Path) -> Path:
+    # `Path.expanduser` raises on a name such as ~draft.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

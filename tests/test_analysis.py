@@ -87,7 +87,13 @@ def test_growth_is_a_regression_in_logs_without_unfinished_dimensions():
     n = np.repeat([100, 200, 400, 800], 3)
     m = np.rint(2 * n**1.2 * np.random.default_rng(0).lognormal(0, 0.1, 12)).astype(int)
     table = pa.table(
-        {"classes": [2] * 12, "head": ["lr"] * 12, "dimension": n, "m_converged": [*m[:11].tolist(), None]}
+        {
+            "classes": [2] * 12,
+            "head": ["lr"] * 12,
+            "dimension": n,
+            "m_converged": [*m[:11].tolist(), None],
+            "failure": pa.nulls(12),
+        }
     )
     growth, expected = growths(table)[2]["lr"], linregress(np.log(n[:9]), np.log(m[:9]))
     assert growth.unfinished == [800]

@@ -26,6 +26,8 @@ SAVED_AS = {
     "index": FRAME.to_csv(),
     "index read back": FRAME.rename_axis("Unnamed: 0").to_csv(),
     "id": FRAME.assign(image_id=RANDOM.permutation(9000)[:30]).to_csv(index=False),
+    "camel-case id": FRAME.assign(PatientID=np.arange(30) // 2).to_csv(index=False),
+    "rising numbers": FRAME.assign(ticket=np.arange(30) ** 2).to_csv(index=False),
     "counter": FRAME.assign(specimen=np.arange(101, 131)).to_csv(index=False),
     "file names": FRAME.assign(photo=[f"{n}.jpg" for n in range(30)]).to_csv(index=False),
     "columns moved": FRAME[["c", "label", "a", "b"]].to_csv(index=False),
@@ -93,6 +95,22 @@ def test_a_faulty_table_is_refused_by_row_and_column(text, message, tmp_path):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         open_dataset(f"features:{tmp_path}/t.csv")
+
+
+def test_a_split_column_and_gaps_among_numeric_labels(tmp_path):
+    (tmp_path / "t.csv").write_text("a,label,Split\n.1,1,train\n.2,NA,train\n.3,2,test\n.4,2,train\n")
+    rows = open_dataset(f"features:{tmp_path}/t.csv").rows.select(["position", "label", "test"]).to_pylist()
+    assert [tuple(row.values()) for row in rows] == [(0, "1", False), (1, None, False), (3, "2", False), (2, "2", True)]
+
+
+def test_equal_rows_are_copies_unless_few_discrete_features_make_them_common(tmp_path):
+    np.savez(tmp_path / "twice.npz", X=np.vstack([X, X]), y=np.concatenate([Y, Y]))
+    np.savez(tmp_path / "binary.npz", X=RANDOM.integers(2, size=(1000, 3)), y=np.arange(1000) % 2)
+    names = [f"features:{tmp_path}/{name}.npz" for name in ("twice", "binary")]
+    twice, binary = plan_of(out=tmp_path / "out", datasets=names).datasets.values()
+    train, test = np.split(twice.rows["position"].to_numpy() % 30, [twice.train_count])
+    assert (len(test), set(train) & set(test)) == (12, set())
+    assert np.bincount(binary.test_codes).tolist() == [100, 100]
 
 
 def test_an_archive_is_never_unpickled(tmp_path):

@@ -16,6 +16,7 @@ from libnbl.datasets.split import split_by_class
 from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes
 from libnbl.study.splits import record_sides
+from libnbl.study.store import Shelf
 
 
 def prepared(name, tmp_path, **options):
@@ -49,7 +50,7 @@ def test_clutter_is_ignored_and_odd_names_are_read(tmp_path):
     assert "no label, which are not used: 1" in " ".join(data.notes)
 
 
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "VAL"), ("training", "validation")])
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "VAL"), ("training_set", "segTest")])
 def test_a_given_split_is_kept_and_its_classes_are_matched_by_name(train, test, tmp_path):
     digit_folder(tmp_path / "d" / train, ["a", "b", "c"], stop=6)
     digit_folder(tmp_path / "d" / test, ["a", "b", "c"], start=5, stop=9)
@@ -62,6 +63,28 @@ def test_a_given_split_is_kept_and_its_classes_are_matched_by_name(train, test, 
     digit_folder(tmp_path / "d" / test, ["stranger"], start=20, stop=21)
     with pytest.raises(InputError, match="no training rows: 'stranger'"):
         prepared(tmp_path / "d", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["freight train/old/1.png", "test tube/new/1.png", "cup/1.png"], {"freight train", "test tube", "cup"}),
+        (["train/a/1.png", "train/b/1.png", "unlabeled/1.png"], {"a", "b", None}),
+        (["a/1.png", "a/1.dng", "a/raw/2.dng", "b/1.png"], {"a", "b"}),
+        (["train/1.png", "test/1.png"], "look like parts of a split"),
+        (["train/steam/1.png", "train/diesel/1.png", "ship/1.png"], "may be a class or the training part"),
+        (["a/1.png", "b/1.png", "c/1.dng"], r"c/1\.dng and its like cannot be read"),
+        (["1.png", "2.png"], "no class folders"),
+    ],
+)
+def test_a_layout_is_read_as_meant_or_refused(files, expected, tmp_path):
+    for name in files:
+        write(tmp_path / name, name.encode())
+    if isinstance(expected, set):
+        assert set(open_dataset(f"folder:{tmp_path}").rows["label"].to_pylist()) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            open_dataset(f"folder:{tmp_path}")
 
 
 def test_images_keep_their_side_as_the_folder_grows_moves_and_is_relabelled(tmp_path):
@@ -110,6 +133,15 @@ def test_parquet_classes_are_matched_by_name_and_any_rows_can_be_read(tmp_path):
     assert all(truth[row["id"]] == row["label"] for row in labelled)
     some = dataset.rows.take([0, 63, 64, 69, 70, 149, 150, 280, 319])
     assert list(map(digest_bytes, dataset.read_images(some))) == some["id"].to_pylist()
+
+
+def test_a_split_column_is_honoured_and_our_own_outputs_are_not_data(tmp_path):
+    table = {"image": digit_files(0, 0, 4), "label": list("abab"), "split": ["train", "train", "Test", "val"]}
+    pq.write_table(pa.table(table), tmp_path / "all.parquet")
+    Shelf(str(tmp_path / "runs" / "x")).add("results", pa.table({"error": [0.1]}))
+    dataset = open_dataset(f"parquet:{tmp_path}")
+    assert dataset.rows["test"].to_pylist() == [False, False, True]
+    assert list(dataset.read_images(dataset.rows)) == table["image"][:3]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
+import struct
+from io import BytesIO
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support import encoded, scene
 
 from libnbl.datasets import images
@@ -8,6 +11,13 @@ from libnbl.datasets.images import UnreadableImage, decode
 
 COLOUR = scene()
 GREY = COLOUR.convert("L")
+
+
+def with_mistyped_exif():
+    """Orientation 6, and a resolution stored as text."""
+    tags = struct.pack("<2sHIH", b"II", 42, 8, 2) + struct.pack("<HHII", 0x0112, 3, 1, 6)
+    tags += struct.pack("<HHI4sI", 0x011A, 2, 3, b"72", 0)
+    return encoded(COLOUR.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=b"Exif\0\0" + tags, quality=95)
 
 
 def rotated_with_exif(format):
@@ -31,13 +41,24 @@ def rotated_with_exif(format):
         (encoded(COLOUR, "BMP"), COLOUR),
         (rotated_with_exif("JPEG"), COLOUR),
         (rotated_with_exif("HEIF"), COLOUR),
+        (with_mistyped_exif(), COLOUR),
+        (encoded(GREY.convert("I"), "TIFF"), GREY),
     ],
-    ids="grey png16 tiff16 float palette alpha clear cmyk webp bmp exif heic".split(),  # noqa: SIM905
+    ids="grey png16 tiff16 float palette alpha clear cmyk webp bmp exif heic mistyped int32".split(),  # noqa: SIM905
 )
 def test_an_image_decodes_as_its_upright_8_bit_twin(content, twin):
     image = decode(content, 448)
     assert (image.mode, image.size) == ("RGB", twin.size)
     assert np.abs(np.asarray(image, float) - np.asarray(twin.convert("RGB"))).mean() < 6
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = encoded(COLOUR, format, exif=exif)
+    np.testing.assert_array_equal(decode(content, 448), ImageOps.exif_transpose(Image.open(BytesIO(content))))
 
 
 def test_a_large_jpeg_is_decoded_small_but_large_enough():
@@ -52,9 +73,10 @@ def test_a_large_jpeg_is_decoded_small_but_large_enough():
         (encoded(scene(400, 300), "JPEG")[:3000], "truncated"),
         (encoded(COLOUR)[:500], "truncated"),
         (encoded(COLOUR, "EPS"), "not a known image format"),
+        (encoded(np.asarray(GREY).astype(np.uint16) * 4), "12 or fewer of its 16 bits"),
         (b"P5 20000 20000 255\n", f"limit of {images.MAX_PIXELS:,}"),
     ],
-    ids=["empty", "text", "jpeg", "png", "postscript", "huge"],
+    ids=["empty", "text", "jpeg", "png", "postscript", "ten bits", "huge"],
 )
 def test_an_unreadable_image_has_a_cause(content, cause):
     with pytest.raises(UnreadableImage, match=cause):

@@ -48,6 +48,19 @@ def test_the_page_is_self_contained_and_opens_with_the_findings(clean):
     assert sorted(path.suffix for path in (clean / "figures").iterdir()) == [".pdf", ".pdf", ".png", ".png"]
 
 
+def test_a_simulation_that_never_converged_or_failed_still_gets_its_report(clean, tmp_path):
+    tables = read_outputs(clean)
+    rows = [
+        {"classes": 2, "dimension": 9, "head": "lr"},
+        {"classes": 3, "dimension": 9, "head": "nb", "failure": "Oops"},
+    ]
+    tables = replace(tables, simulation=pa.Table.from_pylist(rows, tables.simulation.schema))
+    text = Page(write_report(tmp_path, tables).read_text()).text
+    assert "lr never comes near" in text
+    assert "nb never comes near" not in text
+    assert "Failed searches: 1 of nb: Oops" in text
+
+
 def test_names_stay_text_in_a_real_browser_and_only_our_old_figures_are_removed(clean, tmp_path):
     out, tables = tmp_path / "out", read_outputs(clean)
     (out / "figures").mkdir(parents=True)

@@ -81,6 +81,7 @@ def test_a_second_run_of_a_moved_folder_computes_nothing_and_needs_no_ray(clean,
     before = cache_files(out)
     assert "Nothing to compute" in nbl("run", *STUDY, "--out", out, "--address", f"127.0.0.1:{free_port()}")
     assert cache_files(out) == before
+    assert (out / "study.json").read_text() == (clean / "study.json").read_text()
     assert pq.read_table(out / "results.parquet") == pq.read_table(clean / "results.parquet")
 
     (out / "report.html").unlink()

@@ -26,7 +26,7 @@ class Growth:
 def growths(simulation: pa.Table) -> dict[int, dict[str, Growth]]:
     """By class count and head."""
     found: dict[tuple[int, str], dict[int, list[int | None]]] = defaultdict(lambda: defaultdict(list))
-    for row in simulation.to_pylist():
+    for row in simulation.filter(simulation["failure"].is_null()).to_pylist():
         found[row["classes"], row["head"]][row["dimension"]].append(row["m_converged"])
     result: dict[int, dict[str, Growth]] = {}
     for (classes, head), by_dimension in found.items():

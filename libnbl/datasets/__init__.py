@@ -10,6 +10,7 @@ from libnbl.datasets.folder import open_folder
 from libnbl.datasets.parquet import open_parquet
 from libnbl.downloads import Download
 from libnbl.errors import InputError, unknown_name
+from libnbl.files import expand_home
 
 __all__ = ["Dataset", "full_name", "holds_images", "missing_downloads", "open_dataset"]
 
@@ -29,7 +30,7 @@ def full_name(name: str, base: Path) -> str:
         scheme, location = "folder", name
     if not location:
         raise InputError(f"the dataset {name!r} needs a path")
-    path = base / Path(location).expanduser()
+    path = base / expand_home(location)
     if path.exists():
         return f"{scheme}:{path}"
     if location != name or (":" not in name and "/" in name):

@@ -1,5 +1,6 @@
 """What every source gives: a table of rows, and a way to reach each row's image or features."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -7,7 +8,7 @@ from typing import Literal, TypeVar
 import pyarrow as pa
 
 from libnbl.arrays import Floats
-from libnbl.errors import InputError
+from libnbl.errors import InputError, some
 
 MAX_ROWS = 20_000_000
 
@@ -72,6 +73,30 @@ def read_parts(
             notes.append("The validation part is not used: errors are measured on the test part.")
         break
     return pa.concat_tables(tables), tuple(notes)
+
+
+def part_named_in(name: str) -> Part | None:
+    """The part that a path such as `seg_train` or `data/test-00000.parquet` speaks of last."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return next((PART_NAMES[word.lower()] for word in reversed(words) if word.lower() in PART_NAMES), None)
+
+
+def split_by_column(rows: pa.Table, column: pa.ChunkedArray, source: object) -> tuple[pa.Table, tuple[str, ...]]:
+    """Like `read_parts`, for rows whose `split` column says which part they are in."""
+    values = column.to_pylist()
+    parts = {value: PART_NAMES.get(str(value).strip().lower()) for value in dict.fromkeys(values)}
+    if None in parts.values() or "train" not in parts.values():
+        raise InputError(
+            f"{source}: the column split must say train, val or test in every row, not {some(list(parts))}"
+        )
+
+    def read(_: object, part: Part) -> pa.Table:
+        chosen = rows.filter([parts[value] == part for value in values])
+        labels = pa.nulls(len(chosen), pa.string()) if part == "unlabelled" else chosen["label"]
+        locators = {name: chosen[name] for name in ("file", "position") if name in chosen.column_names}
+        return make_rows(chosen["id"], chosen["name"], labels, part, **locators)
+
+    return read_parts(dict.fromkeys(filter(None, parts.values())), read)
 
 
 def check_row_count(count: int, source: object) -> None:

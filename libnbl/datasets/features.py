@@ -1,8 +1,8 @@
 """`features:PATH`: ready features in Parquet, CSV or NumPy files, as one file or `train.*` and `test.*`."""
 
 import csv
-import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from zipfile import BadZipFile
@@ -12,23 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from libnbl.arrays import Array, Floats
-from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, check_row_count, make_rows, read_parts
+from libnbl.arrays import Floats
+from libnbl.datasets.columns import as_float32, as_matrix, feature_names
+from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, check_row_count, make_rows, read_parts, split_by_column
 from libnbl.datasets.labels import column_labels
 from libnbl.datasets.spreadsheet import read_csv
 from libnbl.errors import InputError, first_line, some
-from libnbl.hashing import digest_bytes
+from libnbl.hashing import digest_bytes, digest_values
 
 MAX_FEATURES = 65_536
 _SUFFIXES = (".parquet", ".csv", ".tsv", ".npz")
-_NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
-_NOT_A_FEATURE = re.compile(
-    r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row|#|no\.?|path|file|filename|name"
-    r"|(.*[ _.-])?id|sequence|position|group|fold|split",
-    re.IGNORECASE,
-)
-_LEAST_ROWS_TO_SPOT_A_COUNTER = 10
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,7 @@ class _Table:
     labels: list[str | None]
     columns: list[str] | None = None
     ignored: tuple[str, ...] = ()
+    split: pa.ChunkedArray | None = None
 
 
 def open_features(path: Path) -> Dataset:
@@ -52,10 +46,32 @@ def open_features(path: Path) -> Dataset:
         return make_rows(ids, names, labels, part, position=start + np.arange(len(ids)))
 
     rows, notes = read_parts(_find_parts(path), read)
+    if len(tables) == 1 and tables[0].split is not None:
+        rows, notes = split_by_column(rows, tables[0].split, path)
     if ignored := tables[0].ignored:
         notes += (f"These columns are not features: {some([repr(name) for name in ignored])}.",)
+    if len(rows["id"].unique()) < len(rows) and _rows_tie_by_chance(tables[0].features):
+        rows = rows.set_column(0, "id", pa.array(_numbered(rows["id"].to_pylist())))
     features = np.concatenate([table.features for table in tables]) if tables[1:] else tables[0].features
     return Dataset(rows, features=features, notes=notes)
+
+
+def _rows_tie_by_chance(features: Floats) -> bool:
+    """With a few discrete features, equal rows are separate observations and not copies of one."""
+    expected_ties = len(features) ** 2 / 2
+    for column in features.T:
+        shares = np.unique_counts(column).counts / len(column)
+        expected_ties *= float(shares @ shares)
+        if expected_ties < 1:
+            return False
+    return True
+
+
+def _numbered(ids: list[str]) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for row_id in ids:
+        seen[row_id] += 1
+        yield digest_values(row_id, seen[row_id])
 
 
 def _find_parts(path: Path) -> dict[Part, Path]:
@@ -102,12 +118,6 @@ def _read(file: Path, training: _Table | None) -> _Table:
     return table
 
 
-def _as_float32(values: Array) -> Floats:
-    with np.errstate(over="ignore"):  # Reported afterwards, by row and column.
-        # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
-        return np.add(values, 0, dtype=np.float32, order="C", casting="unsafe")
-
-
 def _from_archive(file: Path) -> _Table:
     with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         if not {"X", "y"} <= set(archive.files):
@@ -118,11 +128,11 @@ def _from_archive(file: Path) -> _Table:
             f"{file}: X must be numbers, rows by features, and y one label per row; "
             f"X is {features.dtype} {features.shape} and y is {labels.shape}"
         )
-    return _Table(_as_float32(features), column_labels(pa.chunked_array([labels.ravel().tolist()]), file))
+    return _Table(as_float32(features), column_labels(pa.chunked_array([labels.ravel().tolist()]), file))
 
 
 def _from_columns(table: pa.Table, file: Path, training: _Table | None) -> _Table:
-    names = [name.lower() if name.lower() in ("label", "features") else name for name in table.column_names]
+    names = [name.lower() if name.lower() in ("label", "features", "split") else name for name in table.column_names]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{file} has more than one column called {repeated[0]}")
     if "label" not in names:
@@ -131,23 +141,19 @@ def _from_columns(table: pa.Table, file: Path, training: _Table | None) -> _Tabl
         raise InputError(f"{file} has no rows")
     columns = dict(zip(names, table.columns, strict=True))
     labels = column_labels(columns.pop("label"), file)
+    split = columns.pop("split", None)
     for index in (table.schema.pandas_metadata or {}).get("index_columns", []):
         columns.pop(str(index), None)
     if "features" in columns and pa.types.is_nested(columns["features"].type):
-        return _Table(_from_lists(columns["features"], file), labels)
+        return _Table(_from_lists(columns["features"], file), labels, split=split)
     if training and training.columns:
         chosen = training.columns
         if absent := [name for name in chosen if name not in columns]:
             raise InputError(f"{file} lacks the training file's columns {some(absent)}")
     else:
-        # In the order of their names, so that a row's content does not depend on that of the columns.
-        chosen = sorted((name for name, column in columns.items() if _is_feature(name, column)), key=_natural_order)
+        chosen = feature_names(columns)
     ignored = tuple(sorted(columns.keys() - {"", *chosen}))
-    return _Table(_from_numbers({name: columns[name] for name in chosen}, len(table), file), labels, chosen, ignored)
-
-
-def _natural_order(name: str) -> tuple[list[str], str]:
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
+    return _Table(as_matrix({name: columns[name] for name in chosen}, len(table), file), labels, chosen, ignored, split)
 
 
 def _from_lists(column: pa.ChunkedArray, file: Path) -> Floats:
@@ -155,50 +161,4 @@ def _from_lists(column: pa.ChunkedArray, file: Path) -> Floats:
     if len(uneven := np.flatnonzero(lengths != lengths[0])):
         row = uneven[0]
         raise InputError(f"{file}: data row {row + 1} has {lengths[row]} features, and row 1 has {lengths[0]}")
-    return _as_float32(pc.list_flatten(column).to_numpy().reshape(len(column), lengths[0]))
-
-
-def _is_text(column: pa.ChunkedArray) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
-
-
-def _has(text: pa.ChunkedArray, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
-
-
-def _is_feature(name: str, column: pa.ChunkedArray) -> bool:
-    if _NOT_A_FEATURE.fullmatch(name):
-        return False
-    if _is_text(column):
-        # One cell of digits without letters is enough: the other cells are then faults to report.
-        return _has(column, r"^[^\pL]*\d([eE][-+]?\d)?[^\pL]*$")
-    if pa.types.is_integer(column.type) and len(column) >= _LEAST_ROWS_TO_SPOT_A_COUNTER:
-        # A row counter under any name gives the class away when rows are sorted by label.
-        return not bool((np.diff(np.sort(column.to_numpy())) == 1).all())
-    return any(
-        is_kind(column.type)
-        for is_kind in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    )
-
-
-def _from_numbers(columns: dict[str, pa.ChunkedArray], count: int, file: Path) -> Floats:
-    by_column = np.empty((len(columns), count), np.float32)
-    with_comma, with_point, comma_is_decimal = None, None, False
-    for values, (name, column) in zip(by_column, columns.items(), strict=True):
-        if _is_text(column):
-            text = pc.utf8_trim_whitespace(column)
-            if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
-                raise InputError(f"{file}: data row {row + 1}, column {name}: {text[row].as_py()!r} is not a number")
-            with_comma = name if _has(text, ",") else with_comma
-            comma_is_decimal |= _has(text.filter(pc.invert(pc.match_substring_regex(text, _THOUSANDS))), ",")
-            with_point = name if _has(text, r"\.") else with_point
-            column = pc.replace_substring(text, ",", ".")
-        elif pa.types.is_floating(column.type):
-            with_point = name
-        values[:] = _as_float32(column.cast(pa.float64(), safe=False).to_numpy())
-    if with_comma and (with_point or not comma_is_decimal):
-        raise InputError(
-            f"{file}: the commas in column {with_comma} may mark decimals or thousands; "
-            "save it with one decimal mark and no thousands separator"
-        )
-    return np.ascontiguousarray(by_column.T)
+    return as_float32(pc.list_flatten(column).to_numpy().reshape(len(column), lengths[0]))

@@ -3,7 +3,7 @@
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 from libnbl.errors import first_line
@@ -12,6 +12,15 @@ DECODER_VERSION = 1
 MAX_PIXELS = 250_000_000
 # Pillow's other formats include EPS, which it opens by running Ghostscript.
 _FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # Its default refuses a 200-megapixel phone; `decode` applies our limit.
@@ -31,21 +40,26 @@ def decode(content: bytes, least_side: int) -> Image.Image:
             raise ValueError(f"{image.width} x {image.height} is past the limit of {MAX_PIXELS:,} pixels")
         image.draft("RGB", (least_side, least_side))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        # `ImageOps.exif_transpose` also rewrites the other tags, and fails on any that a camera mistyped.
+        if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            return _as_rgb(image.transpose(turn))
         return _as_rgb(image)
     except UnidentifiedImageError as error:
         raise UnreadableImage("not a known image format") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders raise every kind on damaged input.
         raise UnreadableImage(first_line(error)) from error
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        # `convert` would clip these at 255. Floats run to 1 by convention, integers to 65,535.
-        values = np.asarray(image, dtype=np.float32)
-        white = 1.0 if image.mode == "F" else 65535.0
+        values = np.asarray(image, dtype=np.float32)  # `convert` would clip these at 255.
+        white = 1 if image.mode == "F" else 255 if values.max() <= 255 else 65535
         if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"pixel values lie outside 0 to {white:g}; save it with 8 or 16 bits")
+            raise ValueError(f"pixel values lie outside 0 to {white}; save it with 8 or 16 bits")
+        if white == 65535 and values.max() < 4096:
+            raise ValueError("it uses 12 or fewer of its 16 bits, so white is unknown; rescale it")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from libnbl.errors import InputError
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
+_GAPS = (None, "NA", "N/A", "n/a", "#N/A", "nan", "NaN", "null", "NULL")
 
 
 def label_text(value: object) -> str | None:
@@ -24,8 +25,8 @@ def column_labels(column: pa.ChunkedArray, source: object) -> list[str | None]:
         raise InputError(f"{source}: each row needs a single label, but the labels are {column.type}")
     values = column.to_pylist()
     text = {value: label_text(value) for value in set(values)}
-    # pandas writes whole numbers as 3.0 once their column has a gap.
-    whole = {value: _WHOLE_NUMBER.fullmatch(label) for value, label in text.items() if label is not None}
-    if all(whole.values()):
-        text.update({value: match[1] for value, match in whole.items() if match})
+    numbers = {value: _WHOLE_NUMBER.fullmatch(label) for value, label in text.items() if label not in _GAPS}
+    if all(numbers.values()):
+        # Among numbers, NA is R's gap and not a class; and pandas writes 3 as 3.0 once its column has a gap.
+        text = {value: match[1] for value, match in numbers.items() if match}
     return [text.get(value) for value in values]

@@ -1,8 +1,8 @@
 """`parquet:PATH`: images in Parquet files, as the Hugging Face `datasets` library writes them."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -10,9 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, check_row_count, is_clutter, make_rows, read_parts
+from libnbl.datasets.dataset import (
+    Dataset,
+    Part,
+    check_row_count,
+    is_clutter,
+    make_rows,
+    part_named_in,
+    read_parts,
+    split_by_column,
+)
 from libnbl.datasets.labels import column_labels, label_text
 from libnbl.errors import InputError, first_line, some
+from libnbl.files import FORMAT_KEY
 from libnbl.hashing import digest_bytes
 
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
@@ -25,10 +35,8 @@ def open_parquet(path: Path) -> Dataset:
     parts: dict[Part | None, list[Path]] = {}
     for file in sorted(path.rglob("*.parquet")):
         route = file.relative_to(path)
-        if not any(map(is_clutter, route.parts)):
-            words = re.split(r"[^a-z]+", str(route).lower())
-            part = next((PART_NAMES[word] for word in reversed(words) if word in PART_NAMES), None)
-            parts.setdefault(part, []).append(file)
+        if not any(map(is_clutter, route.parts)) and not _is_our_output(file):
+            parts.setdefault(part_named_in(str(route)), []).append(file)
     if not parts:
         raise InputError(f"{path} holds no .parquet files")
     if None in parts and len(parts) > 1:
@@ -41,6 +49,9 @@ def open_parquet(path: Path) -> Dataset:
 def open_parquet_parts(parts: Mapping[Part, Sequence[Path]]) -> Dataset:
     rows, notes = read_parts(parts, lambda files, part: pa.concat_tables(_scan(file, part) for file in files))
     check_row_count(len(rows), parts["train"][0].parent)
+    if len(parts) == 1 and all("split" in pq.read_schema(file).names for file in parts["train"]):
+        column = pa.concat_tables(pq.ParquetFile(file).read(["split"]) for file in parts["train"])["split"]
+        rows, notes = split_by_column(rows, column, parts["train"][0])
     return Dataset(rows, read_images=read_embedded, notes=notes)
 
 
@@ -61,6 +72,13 @@ def read_embedded(rows: pa.Table) -> Iterator[bytes]:
                     offsets = offsets[len(here) :] - len(batch)
                     if not len(offsets):
                         break
+
+
+def _is_our_output(file: Path) -> bool:
+    """A study's folder may lie among its data."""
+    with suppress(pa.ArrowException, OSError):  # `_scan` says what is wrong with it.
+        return FORMAT_KEY in (pq.read_schema(file).metadata or {})
+    return False
 
 
 def _open(path: Path) -> pq.ParquetFile:

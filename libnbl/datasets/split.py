@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from libnbl.hashing import digest_values
 
-TEST_SHARE = 0.2
+_TEST_SHARE = 0.2
 
 
 def split_by_class(ids: Sequence[str], labels: Sequence[str], earlier: Mapping[str, bool]) -> list[bool]:
@@ -27,9 +27,11 @@ def split_by_class(ids: Sequence[str], labels: Sequence[str], earlier: Mapping[s
             is_test.setdefault(row_id, side)
         new = sorted(copies.keys() - is_test.keys())
         trained = any(is_test.get(row_id) is False for row_id in copies)
-        wanted = max(1, round(TEST_SHARE * copies.total()))
+        wanted = max(1, round(_TEST_SHARE * copies.total()))
         wanted -= sum(count for row_id, count in copies.items() if is_test.get(row_id))
         for row_id in new:
-            is_test[row_id] = wanted > 0 and (trained or row_id != new[-1])
-            wanted -= copies[row_id]
+            # So many copies that they would swamp the test set stay in training.
+            is_test[row_id] = copies[row_id] <= 2 * wanted and (trained or row_id != new[-1])
+            wanted -= copies[row_id] * is_test[row_id]
+            trained = trained or not is_test[row_id]
     return [is_test[row_id] for row_id in ids]

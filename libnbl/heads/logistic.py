@@ -50,7 +50,7 @@ class LogisticRegression(LinearHead):
         # Centring changes only the intercept, which is not penalised.
         mean = features.mean(axis=0, dtype=np.float64).astype(features.dtype)
         centred = features - mean
-        span = _RowSpan(centred) if _span_is_cheaper(*features.shape, class_count) else None
+        span = _RowSpan(centred) if _span_is_cheaper(len(features), len(mean), class_count) else None
         # Two classes get the rows -w/2 and w/2, whose penalty is half that of scikit-learn's single row w.
         strength = float(self.C) / (2 if class_count == 2 else 1)
         with np.errstate(over="ignore", invalid="ignore"):  # `minimise` raises on what is not finite.

@@ -62,6 +62,8 @@ def drawings(tables: Tables) -> Iterator[Drawing]:
         caption = f"{dataset}: histograms over features, and over triples of classes (the paper's Figures 5 to 7)"
         yield Drawing("Assumption diagnostics", _filename("diagnostics", dataset), caption, figure, True)
     for classes, heads_growth in tables.growths.items():
+        if not any(growth.needed for growth in heads_growth.values()):
+            continue
         figure = Figure((_WIDTH, 3.2), layout="constrained")
         axes = figure.add_subplot()
         _series(axes, {head: growth.needed for head, growth in heads_growth.items()})
@@ -104,7 +106,7 @@ def _plain_log_ticks(axis: Axis) -> None:
     decades = np.log10(high / low)
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.4 else (1,), numticks=8 if decades < 4 else 5))
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if 0.01 <= value < 1e6 else f"{value:.0e}"))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if 0.001 <= value < 1e6 else f"{value:.0e}"))
 
 
 def _learning_curves(tables: Tables, dataset: str, backbone: str, heads: dict[str, Curve]) -> Figure:

@@ -16,6 +16,7 @@ _OUR_FIGURE = re.compile(r"(curves|backbones|diagnostics|simulation)-.*[0-9a-f]{
 
 
 def write_report(out: Path, tables: Tables) -> Path:
+    tables = tables.for_reading
     templates = Environment(loader=PackageLoader("libnbl.report", "."), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("report.html").render(
         record=tables.record,

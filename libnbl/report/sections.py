@@ -75,7 +75,7 @@ def _published_verdict(tables: Tables, dataset: str, backbone: str) -> str:
     published, reference = tables.published(backbone), tables.paper_dataset(dataset)
     if not published or not reference:
         return BLANK
-    return f"nb first; {'yes' if reference in published.two_regimes_on else 'no'} ({DATASETS[reference]})"
+    return f"nb, {'yes' if reference in published.two_regimes_on else 'no'} ({DATASETS[reference]})"
 
 
 def _regimes(tables: Tables) -> Iterator[Grid]:
@@ -125,7 +125,10 @@ def _simulation(tables: Tables) -> Iterator[Grid]:
     dimensions = sorted(set(tables.simulation["dimension"].to_pylist()))
     rows = [
         [str(classes), head]
-        + [f"{growth.needed[n].value:,.0f}" if n in growth.needed else "never" for n in dimensions]
+        + [
+            f"{growth.needed[n].value:,.0f}" if n in growth.needed else "never" if n in growth.unfinished else BLANK
+            for n in dimensions
+        ]
         + [exponent(growth.exponent) if growth.exponent else BLANK]
         for classes, heads in tables.growths.items()
         for head, growth in heads.items()

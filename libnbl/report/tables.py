@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from libnbl.analysis.curves import Curves, curves_of
 from libnbl.analysis.growth import Growth, growths
@@ -25,6 +27,28 @@ class Tables:
     correctness: pa.Table
     diagnostics: pa.Table
     simulation: pa.Table
+
+    @cached_property
+    def for_reading(self) -> "Tables":
+        """With `folder:/a/long/path/birds` called `birds`, unless that would confuse two datasets."""
+        specs = self.record["study"]["datasets"]
+        short = {}
+        for spec in specs:
+            last = PurePath(spec["label"]).name
+            short[spec["label"]] = last if "/" in spec["label"] and spec["name"].endswith(last) else spec["label"]
+        if len(set(short.values()) - {""}) < len(short):
+            return self
+
+        def renamed(table: pa.Table) -> pa.Table:
+            places = pc.index_in(table["dataset"], pa.array(short, pa.string()))
+            return table.set_column(0, "dataset", pa.array(short.values(), pa.string()).take(places))
+
+        record = self.record | {
+            "study": self.record["study"] | {"datasets": [spec | {"label": short[spec["label"]]} for spec in specs]},
+            "datasets": {short[label]: data for label, data in self.record["datasets"].items()},
+        }
+        results, correctness, diagnostics = map(renamed, (self.results, self.correctness, self.diagnostics))
+        return Tables(record, results, correctness, diagnostics, self.simulation)
 
     @cached_property
     def curves(self) -> Curves:

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from libnbl.study import ray_settings
 _MOST_CPUS_PER_GPU = 8
 # One task running and one waiting per slot: no worker idles, and a node that joins finds work unassigned.
 _TASKS_PER_SLOT = 2
-_LEAST_MEMORY_DECLARED = 1 << 28
+_MEMORY_STEP = 1 << 28
 
 
 class WorkerLost(RunError):
@@ -48,21 +49,27 @@ class Task:
 
 @dataclass(frozen=True)
 class Capacity:
+    """`most_memory` is the roomiest node's, and `its_cpus` that node's cores."""
+
     cpus: int
     gpus: int
     cpus_per_gpu: int
     most_memory: int
+    its_cpus: int
     least_shared_memory: int
 
     def slots(self, wants_gpu: bool) -> int:
         return self.gpus if wants_gpu and self.gpus else max(1, self.cpus)
 
     def demand(self, task: Task) -> dict[str, int]:
-        on_gpu = task.wants_gpu and self.gpus > 0
-        # In powers of two, because Ray leases workers anew for each distinct demand;
+        # Rounded, because Ray leases workers anew for each distinct demand;
         # and within a node's reach, because a task that fits nowhere waits for ever.
-        memory = min(1 << (max(task.memory, _LEAST_MEMORY_DECLARED) - 1).bit_length(), self.most_memory)
-        return {"num_cpus": self.cpus_per_gpu if on_gpu else 1, "num_gpus": int(on_gpu), "memory": memory}
+        memory = min((task.memory // _MEMORY_STEP + 1) * _MEMORY_STEP, self.most_memory)
+        if task.wants_gpu and self.gpus:
+            return {"num_cpus": self.cpus_per_gpu, "num_gpus": 1, "memory": memory}
+        # Where memory allows fewer tasks than cores, each takes the cores that would idle.
+        at_once = self.most_memory // memory if memory else 1
+        return {"num_cpus": max(1, self.its_cpus // at_once), "num_gpus": 0, "memory": memory}
 
 
 class _Running(NamedTuple):
@@ -72,7 +79,11 @@ class _Running(NamedTuple):
 
 
 def _call(body: Callable[..., Any], threads: int, stays_remote: bool, *arguments: Any) -> Any:
+    import ray
+
     ray_settings.restore_home()
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves such a task every GPU on the node.
     try:
         result = body(*arguments, threads=threads)
     except OSError as error:
@@ -100,11 +111,13 @@ class Cluster:
         nodes = [node["Resources"] for node in self._workers()]
         # A GPU's task decodes in threads, and leaves half the node's cores to the fits.
         shares = [node.get("CPU", 0) // (2 * node["GPU"]) for node in nodes if node.get("GPU")]
+        roomiest: dict[str, float] = max(nodes, key=lambda node: node.get("memory", 0), default={})
         return Capacity(
             cpus=int(sum(node.get("CPU", 0) for node in nodes)),
             gpus=int(sum(node.get("GPU", 0) for node in nodes)),
             cpus_per_gpu=int(min([*shares, _MOST_CPUS_PER_GPU])),
-            most_memory=int(max((node.get("memory", 0) for node in nodes), default=0)),
+            most_memory=int(roomiest.get("memory", 0)),
+            its_cpus=int(roomiest.get("CPU", 0)),
             least_shared_memory=int(min((node.get("object_store_memory", 0) for node in nodes), default=0)),
         )
 
@@ -150,7 +163,8 @@ class Cluster:
     def _take_back_stranded(self, capacity: Capacity) -> None:
         """When the last node with a GPU, or with enough memory, has left, a task would wait for it for ever."""
         for reference, (task, demand, _) in list(self._running.items()):
-            if capacity.cpus and (demand["num_gpus"] > capacity.gpus or demand["memory"] > capacity.most_memory):
+            is_too_large = demand["memory"] > capacity.most_memory or demand["num_cpus"] > capacity.cpus
+            if capacity.cpus and (demand["num_gpus"] > capacity.gpus or is_too_large):
                 self._ray.cancel(reference)
                 del self._running[reference]
                 self.submit(task)

@@ -60,7 +60,7 @@ def run(study: Study, placement: Placement) -> int:
     tables = collect(plan)
     write_outputs(out, tables)
     page = write_report(out, tables)
-    _summarise(display, tables)
+    _summarise(display, tables.for_reading)
     display.say(f"Report: {page}")
 
     if problem := tracker.finish(all_runs(tables, artifacts(out))):
@@ -75,7 +75,7 @@ def run(study: Study, placement: Placement) -> int:
 def report(out: Path) -> int:
     display, tables = Display(), read_outputs(out.absolute())
     page = write_report(out.absolute(), tables)
-    _summarise(display, tables)
+    _summarise(display, tables.for_reading)
     display.say(f"Report: {page}")
     return 0
 

@@ -1,5 +1,6 @@
 """Rough costs on one core, to order and batch tasks and to give an early estimate."""
 
+from libnbl.backbones import Backbone
 from libnbl.heads.linear import LinearHead
 from libnbl.heads.naive_bayes import NaiveBayes
 from libnbl.study.data import StudyData
@@ -9,7 +10,8 @@ _SECONDS_PER_CALL = 0.004
 _SECONDS_PER_VALUE = 4e-9  # To gather and scale one feature of one row.
 _MULTIPLIES_PER_SECOND = 4e10
 _LEAST_COLUMNS = 24  # A product with fewer columns takes as long: it waits on memory.
-_ITERATIONS = 25
+_ITERATIONS = 20
+_TORCH_MEMORY = 700 << 20
 
 
 def fit_seconds(head: LinearHead, m: int, width: int, classes: int, test_rows: int) -> float:
@@ -24,7 +26,20 @@ def fit_memory(data: StudyData, m: int, width: int) -> int:
     return 4 * (2 * m * width + 6 * (m + len(data.test_codes)) * classes + 30 * width * classes)
 
 
+def network_memory(backbone: Backbone | None) -> int:
+    """Bytes: torch and a batch's activations, the weights, and their copy while loading or in low precision."""
+    return _TORCH_MEMORY + 2 * backbone.weights.stat().st_size if backbone and backbone.weights else 0
+
+
+def _search_rows(search: Search) -> int:
+    return search.mixture.classes * (5 if isinstance(search.head, NaiveBayes) else 2 * search.mixture.dimension)
+
+
+def search_memory(search: Search) -> int:
+    """Bytes: three copies of a sample that has overshot twice, and the test rows."""
+    return 4 * search.mixture.dimension * (6 * _search_rows(search) + 2 * search.settings.test_rows)
+
+
 def search_seconds(search: Search) -> float:
     classes, dimension = search.mixture.classes, search.mixture.dimension
-    m = 5 * classes if isinstance(search.head, NaiveBayes) else 2 * classes * dimension
-    return 12 * fit_seconds(search.head, m, dimension, classes, search.settings.test_rows)
+    return 12 * fit_seconds(search.head, _search_rows(search), dimension, classes, search.settings.test_rows)

@@ -12,7 +12,7 @@ from libnbl.arrays import Array, Integers
 from libnbl.curves.classes import number_classes
 from libnbl.curves.subsets import Sampler
 from libnbl.datasets import Dataset
-from libnbl.datasets.split import TEST_SHARE, split_by_class
+from libnbl.datasets.split import split_by_class
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_bytes, digest_values
 from libnbl.study.config import DatasetSpec, Study
@@ -92,7 +92,8 @@ def _prepare(
     if own_split:
         sides = split_by_class(rows["id"].to_pylist(), rows["label"].to_pylist(), earlier_sides)
         rows = rows.drop_columns("test").append_column("test", pa.array(sides, pa.bool_()))
-        notes.append(f"No split was given, so a seeded {TEST_SHARE:.0%} of each class is held out for testing.")
+        share = sum(sides) / max(1, len(sides))
+        notes.append(f"No split was given, so a seeded, stratified {share:.0%} is held out for testing.")
     # After the split, so that it is the same before and after these are found.
     rows = _without_unreadable(rows, unreadable, study.skip_unreadable, notes)
     rows = rows.sort_by([("test", "ascending"), ("id", "ascending"), ("label", "ascending")])

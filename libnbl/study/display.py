@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeRemainingColumn
 from rich.table import Column, Table
 
+from libnbl.errors import some
 from libnbl.report.sections import Grid
 from libnbl.study.cluster import Capacity
 from libnbl.study.extraction import Probe
@@ -48,7 +49,7 @@ class Display:
         for label, data in plan.datasets.items():
             self.say(
                 f"{label}: {data.train_count:,} training and {len(data.test_codes):,} test rows, "
-                f"{len(data.sampler.classes)} classes; m = {', '.join(map(str, data.sizes))}"
+                f"{len(data.sampler.classes)} classes ({some(data.sampler.classes, 3)}); m = {some(data.sizes, 20)}"
             )
             for note in data.notes:
                 self.say(f"  {note}")

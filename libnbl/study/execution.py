@@ -1,7 +1,7 @@
 """A plan's remaining work as tasks: probe, extract, and fit each feature set as soon as it is whole."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,8 +23,8 @@ from libnbl.study.tracking import Tracker
 _SECONDS_PER_SHARD = 15.0
 _SECONDS_PER_BATCH = 2.0
 _SHARD_IMAGES = (16, 4096)
-_NETWORK_MEMORY = 1 << 29
 _MOST_REPAIRS = 2
+_BEFORE_THE_FITS = -1
 
 
 @dataclass
@@ -48,6 +48,10 @@ class _Job:
     @property
     def wants_gpu(self) -> bool:
         return bool(self.features.backbone and self.features.backbone.weights)
+
+    def network_task(self, body: Callable[..., Any], arguments: tuple[Any, ...], then: Callable[[Any], None]) -> Task:
+        memory = costs.network_memory(self.features.backbone)
+        return Task(body, arguments, then, stage=self.stage, memory=memory, wants_gpu=self.wants_gpu)
 
     def fit_seconds(self, fit: fits.Fit) -> float:
         data = self.features.data
@@ -87,12 +91,12 @@ class Execution:
         shards = [job.features.shard(job.features.probe_rows()) for job in jobs]
         for job, shard in zip(jobs, shards, strict=True):
             arguments = (shard, job.features.precision)
-            self.cluster.submit(Task(extraction.probe, arguments, partial(probed, job), wants_gpu=job.wants_gpu))
+            self.cluster.submit(job.network_task(extraction.probe, arguments, partial(probed, job)))
         if first := next((job for job in jobs if job.wants_gpu), None):
             slots = min(self.cluster.capacity().slots(True), len(first.features.unextracted) // _SHARD_IMAGES[0])
             for _ in range(slots - len(jobs)):
                 shard = shards[jobs.index(first)]
-                self.cluster.submit(Task(extraction.warm_up, (shard,), lambda _: None, wants_gpu=True))
+                self.cluster.submit(first.network_task(extraction.warm_up, (shard,), lambda _: None))
         self.cluster.drain()
 
     def _seconds_left(self) -> float:
@@ -125,15 +129,9 @@ class Execution:
             part = rows.take(np.arange(start, min(start + size, len(rows))))  # A slice would pickle whole.
             start += size
             job.tasks_left += 1
+            arguments = (job.features.shard(part), job.features.precision)
             self.cluster.submit(
-                Task(
-                    extraction.extract,
-                    (job.features.shard(part), job.features.precision),
-                    partial(self._shard_done, job, len(part)),
-                    stage=job.stage,
-                    memory=_NETWORK_MEMORY,
-                    wants_gpu=job.wants_gpu,
-                )
+                job.network_task(extraction.extract, arguments, partial(self._shard_done, job, len(part)))
             )
 
     def _shard_done(self, job: _Job, images: int, _: None) -> None:
@@ -168,7 +166,7 @@ class Execution:
                     (features.store, features.precision, data.rows["id"], data.sampler, data.test_codes),
                     partial(self._fit, job),
                     partial(self._repair, job),
-                    stage=job.stage,
+                    stage=_BEFORE_THE_FITS,
                     memory=job.size,
                     stays_remote=True,
                 )
@@ -199,7 +197,6 @@ class Execution:
                     (shared, features.diagnostics_shelf),
                     partial(self._diagnosed, job),
                     lambda error: self._diagnosed(job, failed(error)),
-                    stage=job.stage,
                     seconds=_SECONDS_PER_BATCH,
                     memory=2 * job.size,
                 )
@@ -242,8 +239,8 @@ class Execution:
                 (shared, batch, job.features.fit_shelf),
                 partial(self._fitted, job),
                 lost,
-                stage=job.stage,
-                seconds=sum(map(job.fit_seconds, batch)),
+                # Batches are all about as long, and in the order given they finish one curve after another.
+                seconds=job.fit_seconds(batch[0]) if len(batch) == 1 else 0,
                 memory=costs.fit_memory(job.features.data, max(fit.m for fit in batch), job.width),
             )
         )
@@ -281,4 +278,5 @@ class Execution:
 
         self.display.expect("Simulating", 1)
         arguments = (search, self.plan.search_shelf)
-        self.cluster.submit(Task(run_search, arguments, found, lost, len(self.jobs), costs.search_seconds(search)))
+        seconds, memory = costs.search_seconds(search), costs.search_memory(search)
+        self.cluster.submit(Task(run_search, arguments, found, lost, seconds=seconds, memory=memory))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from libnbl.backbones import BackboneSpec
 from libnbl.datasets import full_name, holds_images
 from libnbl.errors import InputError, unknown_name
+from libnbl.files import expand_home
 from libnbl.study.config import DatasetSpec, Profile, Simulation, Study
 
 PRESETS = Path(__file__).with_name("presets")
@@ -59,7 +60,7 @@ def load_study(
         spec.model_copy(update={"name": full_name(spec.name, base("datasets", spec.label))}) for spec in study.datasets
     )
     located_backbones = tuple(
-        spec.model_copy(update={"checkpoint": base("backbones", spec.label) / spec.checkpoint.expanduser()})
+        spec.model_copy(update={"checkpoint": base("backbones", spec.label) / expand_home(spec.checkpoint)})
         if spec.checkpoint
         else spec
         for spec in study.backbones
@@ -73,7 +74,7 @@ def load_study(
 
 def _study_file(source: str) -> Path:
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
-    path = Path(source).expanduser()
+    path = expand_home(source)
     if path.is_file():
         return path
     if source in presets:

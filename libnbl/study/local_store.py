@@ -4,7 +4,8 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from urllib.parse import quote
 import psutil
 
 from libnbl.files import replacing
+from libnbl.study.tracked import Points
 
 DATABASE = "mlflow.db"
 _NETWORK_FILE_SYSTEMS = (
@@ -46,6 +48,20 @@ class LocalStore:
     def uri(self) -> str:
         return f"sqlite:///{quote(str(self.working))}"
 
+    def complete_run(self, run_id: str, parameters: Mapping[str, str], points: Points, status: str) -> None:
+        """Fill a new run in one transaction, several times faster than through MLflow's object mapper."""
+        now = time.time_ns() // 1_000_000
+        rows = [(run_id, name, value, now, step) for step in sorted(points) for name, value in points[step].items()]
+        columns = "(run_uuid, key, value, timestamp, step, is_nan) VALUES (?, ?, ?, ?, ?, 0)"
+        with closing(sqlite3.connect(self.working, timeout=30)) as connection, connection:
+            connection.executemany(f"INSERT INTO metrics {columns}", rows)
+            connection.executemany(f"INSERT INTO latest_metrics {columns}", {row[1]: row for row in rows}.values())
+            connection.executemany(
+                "INSERT INTO params (run_uuid, key, value) VALUES (?, ?, ?)",
+                [(run_id, *parameter) for parameter in parameters.items()],
+            )
+            connection.execute("UPDATE runs SET status = ?, end_time = ? WHERE run_uuid = ?", (status, now, run_id))
+
     def publish(self) -> None:
         if self.working == self.published:
             return
@@ -63,6 +79,8 @@ def local_store(out: Path, create_tables: Callable[[str], object] | None = None)
     published = out / DATABASE
     with tempfile.TemporaryDirectory(prefix="nbl-") as scratch:
         store = LocalStore(Path(scratch, DATABASE), published)
+        if create_tables and published.exists() and _is_damaged(published):
+            published.replace(published.with_suffix(".damaged"))
         if create_tables and not published.exists():
             # Made aside: a database whose creation was cut short never opens again.
             create_tables(store.uri)
@@ -73,6 +91,18 @@ def local_store(out: Path, create_tables: Callable[[str], object] | None = None)
             shutil.copyfile(published, store.working)
         _follow_move(store.working, artifact_folder(out).as_uri())
         yield store
+
+
+def _is_damaged(database: Path) -> bool:
+    """Cut short, as by a copy that failed. Read as immutable, so that no lock is taken."""
+    if database.with_name(f"{DATABASE}-journal").exists():
+        return False  # SQLite rolls an unfinished write back by itself.
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?immutable=1", uri=True)) as connection:
+            connection.execute("SELECT count(*) FROM runs")
+    except sqlite3.DatabaseError:
+        return True
+    return False
 
 
 def _may_be_shared(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -98,9 +99,15 @@ def _record(plan: Plan) -> dict[str, Any]:
             "system": platform.platform(),
             "cpus": os.cpu_count(),
             "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
-            "extraction_devices": sorted(plan.devices),
+            "extraction_devices": sorted(plan.devices | _earlier_devices(plan.placement.out)),
         },
     }
+
+
+def _earlier_devices(out: Path) -> set[str]:
+    with suppress(OSError, ValueError, KeyError):
+        return set(json.loads((out / RECORD).read_text())["hardware"]["extraction_devices"])
+    return set()
 
 
 def _describe(data: StudyData) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import psutil
 from pydantic import BaseModel, ConfigDict, Field
 
 from libnbl.errors import InputError
+from libnbl.files import expand_home
 from libnbl.study.store import is_remote
 from libnbl.study.tracking import check_tracking_uri
 
@@ -47,7 +48,7 @@ def _lasting_folder(path: Path) -> Path:
     if _is_uploaded_copy(here):
         started_in = (Path(process.cwd()) for process in psutil.Process().parents())
         here = next(folder for folder in started_in if not _is_uploaded_copy(folder))
-    path = here / path.expanduser()
+    path = here / expand_home(path)
     if _is_uploaded_copy(path):
         raise InputError(f"{path} is in Ray's temporary copy of the job's folder; write somewhere that lasts")
     existing = next(folder for folder in (path, *path.parents) if folder.exists())

@@ -14,10 +14,9 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from libnbl.errors import InputError, RunError, first_line
-from libnbl.files import replacing
+from libnbl.files import FORMAT_KEY, replacing
 
 FORMAT_VERSION = 1
-_FORMAT_KEY = b"libnbl.format"
 _CONCURRENT_READS = 16
 
 
@@ -77,7 +76,7 @@ class Shelf:
         is_plain = "features" in table.column_names
         encoded = pa.BufferOutputStream()
         pq.write_table(
-            table.replace_schema_metadata({_FORMAT_KEY: str(FORMAT_VERSION)}),
+            table.replace_schema_metadata({FORMAT_KEY: str(FORMAT_VERSION)}),
             encoded,
             use_dictionary=not is_plain,
             compression="none" if is_plain else "snappy",
@@ -104,7 +103,7 @@ class Shelf:
                 self._system.open_input_file(path) as stream,
                 pq.ParquetFile(stream, page_checksum_verification=True) as file,
             ):
-                check_format(int((file.schema_arrow.metadata or {}).get(_FORMAT_KEY, FORMAT_VERSION)), path)
+                check_format(int((file.schema_arrow.metadata or {}).get(FORMAT_KEY, FORMAT_VERSION)), path)
                 return file.read(columns, use_threads=False).replace_schema_metadata(None)
         except (pa.ArrowInvalid, OSError) as error:
             # Parquet's complaints are OSErrors too, but a failing disk's have a number and S3's name AWS.

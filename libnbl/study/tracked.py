@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from libnbl.curves.fitting import METRIC_SCHEMA, Outcome
+from libnbl.curves.fitting import FITTING_VERSION, METRIC_SCHEMA, Outcome
 from libnbl.hashing import digest_values
 from libnbl.report.tables import Tables
 
@@ -42,6 +42,15 @@ class Run:
         return digest_values(self.place_key, self.basis, self.seeds)
 
     @property
+    def parameters(self) -> dict[str, str]:
+        given = self.place | self.settings | ({"seeds": self.seeds} if self.seeds else {})
+        return {name: str(value)[:6000] for name, value in given.items()}  # MLflow's limit.
+
+    @property
+    def status(self) -> str:
+        return "FAILED" if self.failure else "FINISHED"
+
+    @property
     def name(self) -> str:
         parts = [f"seed {value}" if name == "seed" else str(value) for name, value in self.place.items()]
         return "study" if self.kind == "study" else " / ".join([*parts, "mean"] if self.kind == "mean" else parts)
@@ -55,7 +64,7 @@ def feature_set_runs(record: Mapping[str, Any], rows: Iterable[Outcome], seeds: 
         template = Run(
             "curve",
             {"dataset": record["dataset"], "backbone": record["backbone"], "head": head},
-            digest_values(record["data"], record["features"], record["sampling"], identity),
+            digest_values(record["data"], record["features"], record["sampling"], identity, FITTING_VERSION),
             {"precision": record["precision"], "sampling": record["sampling"]["rule"], **identity["parameters"]},
             data=record["data"],
         )
@@ -72,7 +81,7 @@ def all_runs(tables: Tables, artifacts: Sequence[Path]) -> Iterator[Run]:
         identity = record["simulation"]["heads"][head]
         goal = record["simulation"]["goal"]
         place = {"dataset": "gaussian-mixture", "classes": classes, "head": head}
-        template = Run("curve", place, digest_values(identity, goal), goal | identity["parameters"])
+        template = Run("curve", place, digest_values(identity, goal, FITTING_VERSION), goal | identity["parameters"])
         yield from _curves(template, searches, "dimension", ["m_converged"], study["seeds"])
     place = {kind: ", ".join(entry["label"] for entry in study[kind]) for kind in ("datasets", "backbones")}
     basis = digest_values([data["digest"] for data in record["datasets"].values()])

@@ -5,15 +5,15 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib.metadata import entry_points
+from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from libnbl.errors import InputError, first_line, without_secrets
 from libnbl.hashing import digest_file, digest_values
-from libnbl.study.local_store import artifact_folder, local_store
+from libnbl.study.local_store import LocalStore, artifact_folder, local_store
 from libnbl.study.tracked import Run
 
 QUIET = {
@@ -30,11 +30,12 @@ _IMPATIENT = {
 }
 _SECONDS_TO_ANSWER = 10
 _SECONDS_BETWEEN_COPIES = 30
+_OURS = "tags.`nbl.key` != ''"
 _SCHEMES = ("", "file", "http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 
 
 def check_tracking_uri(uri: str) -> None:
-    scheme = urlsplit(uri).scheme.partition("+")[0]
+    scheme = uri.partition(":")[0].partition("+")[0] if ":" in uri else ""
     if scheme not in _SCHEMES and scheme not in entry_points(group="mlflow.tracking_store").names:
         raise InputError(f"the tracking URI starts with {scheme}:, which MLflow does not know; try http://HOST:PORT")
 
@@ -77,14 +78,14 @@ class Tracker:
             logging.getLogger("mlflow").setLevel(logging.CRITICAL)
             if not self._uri:
                 with local_store(self._out, create_tables=MlflowClient) as store:
-                    self._write(MlflowClient(store.uri), store.publish)
+                    self._write(MlflowClient(store.uri), store)
                 return
             self._asked_at = None if self._uri.startswith("sqlite") else time.monotonic()
-            self._write(MlflowClient(self._uri), lambda: None)
+            self._write(MlflowClient(self._uri), None)
         except Exception as error:
             self._problem = without_secrets(first_line(error))[:300]
 
-    def _write(self, client: Any, publish: Callable[[], None]) -> None:
+    def _write(self, client: Any, local: LocalStore | None) -> None:
         found = client.get_experiment_by_name(self._experiment)
         self._answered = True
         if not found:
@@ -93,32 +94,38 @@ class Tracker:
             client.create_experiment(self._experiment, None if has_server else artifact_folder(self._out).as_uri())
         elif found.lifecycle_stage == "deleted":  # Its name cannot be used again.
             client.restore_experiment(found.experiment_id)
-        experiment = _Experiment(client, client.get_experiment_by_name(self._experiment).experiment_id)
+        experiment = _Experiment(client, client.get_experiment_by_name(self._experiment).experiment_id, local)
         published_at = time.monotonic()
         for run in iter(self._waiting.get, None):
             experiment.store(run)
-            if self._waiting.empty() and time.monotonic() > published_at + _SECONDS_BETWEEN_COPIES:
-                publish()
+            if local and self._waiting.empty() and time.monotonic() > published_at + _SECONDS_BETWEEN_COPIES:
+                local.publish()
                 published_at = time.monotonic()
         experiment.retire_others()
-        publish()
+        if local:
+            local.publish()
 
 
 class _Experiment:
     """Our runs carry their keys as tags, which is what makes logging twice harmless."""
 
-    def __init__(self, client: Any, experiment_id: str) -> None:
-        self.client, self.id = client, experiment_id
-        self.earlier: dict[str, Any] = {}
-        token = None
-        while True:
-            page = client.search_runs([self.id], "tags.`nbl.key` != ''", page_token=token)
-            self.earlier |= {run.data.tags["nbl.key"]: run for run in page}
-            if not (token := page.token):
-                break
+    def __init__(self, client: Any, experiment_id: str, local: LocalStore | None) -> None:
+        self.client, self.id, self.local = client, experiment_id, local
+        self.earlier = self._list_runs()
         self.stored: set[str] = set()
         self.bases: dict[str, str] = {}
         self.data: dict[str, str] = {}
+
+    def _list_runs(self) -> dict[str, Any]:
+        """By key. Two drivers at once may both create a run; every driver keeps the same one, the first."""
+        pages = [self.client.search_runs([self.id], _OURS)]
+        while pages[-1].token:
+            pages.append(self.client.search_runs([self.id], _OURS, page_token=pages[-1].token))
+        runs: dict[str, Any] = {}
+        for run in sorted(chain(*pages), key=lambda run: (run.info.start_time, run.info.run_id)):
+            if runs.setdefault(run.data.tags["nbl.key"], run).info.run_id != run.info.run_id:
+                self.client.delete_run(run.info.run_id)
+        return runs
 
     def store(self, run: Run) -> None:
         if run.key in self.stored:
@@ -139,7 +146,10 @@ class _Experiment:
         created = self.client.create_run(
             self.id, tags={key: value for key, value in tags.items() if value}, run_name=run.name[:250]
         )
-        self._fill(created.info, run, set())
+        if self.local and not run.artifacts:
+            self.local.complete_run(created.info.run_id, run.parameters, run.points, run.status)
+        else:
+            self._fill(created.info, run, set())
 
     def _update(self, earlier: Any, run: Run, content: str) -> None:
         run_id, tags = earlier.info.run_id, earlier.data.tags
@@ -158,23 +168,20 @@ class _Experiment:
     def _fill(self, info: Any, run: Run, logged: set[tuple[str, int]]) -> None:
         from mlflow.entities import Metric, Param
 
-        parameters = run.place | run.settings | ({"seeds": run.seeds} if run.seeds else {})
         metrics = [
             Metric(name, value, info.start_time, step)
             for step, values in run.points.items()
             for name, value in values.items()
             if (name, step) not in logged
         ]
-        self.client.log_batch(
-            info.run_id, metrics, [Param(name, str(value)[:6000]) for name, value in parameters.items()]
-        )
+        self.client.log_batch(info.run_id, metrics, [Param(*parameter) for parameter in run.parameters.items()])
         for path in run.artifacts:
             self.client.log_artifact(info.run_id, path)
-        self.client.set_terminated(info.run_id, "FAILED" if run.failure else "FINISHED")
+        self.client.set_terminated(info.run_id, run.status)
 
     def retire_others(self) -> None:
         """Runs that this study did not ask for stay as they are, unless it supersedes them."""
-        for key, earlier in self.earlier.items():
+        for key, earlier in (self.earlier if self.local else self._list_runs()).items():
             tags = earlier.data.tags
             if key in self.stored:
                 continue
