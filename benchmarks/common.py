@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from libnbl.curves.evaluation import Evaluation
 from libnbl.study.feature_set import FeatureSet
-from libnbl.study.fits import Shared, assemble
+from libnbl.study.fits import assemble
 from libnbl.study.loading import load_study
 from libnbl.study.placement import place
 from libnbl.study.plan import make_plan
@@ -28,7 +29,7 @@ def repeated(option: str, values: list[str]) -> list[str]:
     return [f"{option}={value}" for value in values]
 
 
-def paper_features(dataset: str, backbone: str, cache: str) -> tuple[FeatureSet, Shared]:
+def paper_features(dataset: str, backbone: str, cache: str) -> tuple[FeatureSet, Evaluation]:
     """Features that an earlier `nbl run paper` left in the cache."""
     study = load_study("paper", [dataset], [backbone], [], Path.cwd())
     (features,) = make_plan(
@@ -37,9 +38,7 @@ def paper_features(dataset: str, backbone: str, cache: str) -> tuple[FeatureSet,
     if len(features.unextracted) or not features.store or not features.precision:
         sys.exit(f"first: nbl run paper --backbone {backbone} --dataset {dataset} --cache {cache}")
     data = features.data
-    return features, assemble(
-        features.store, features.precision, data.rows["id"], data.sampler, data.test_codes, threads=1
-    )
+    return features, assemble(features.store, features.precision, data.rows["id"], features.layout(), threads=1)
 
 
 @dataclass

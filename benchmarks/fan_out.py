@@ -27,7 +27,7 @@ def tracking_seconds_per_fit(tables: Tables, folder: Path) -> tuple[float, float
 
     Tracker(None, folder, "warm-up").finish([])
     started = time.perf_counter()
-    if problem := Tracker(None, folder, "ours").finish(all_runs(tables, [])):
+    if problem := Tracker(None, folder, "ours").finish(run for run in all_runs(tables, folder, []) if run.points):
         sys.exit(problem)
     ours = (time.perf_counter() - started) / len(tables.results)
 
@@ -57,7 +57,9 @@ def main() -> int:
             np.savez(file, X=sample.train, y=sample.train_codes)
         out = Path(scratch, "out")
         chosen = repeated("--dataset", [f"features:{file}" for file in files])
-        measured = measured_run(*chosen, f"--set=seeds={given.seeds}", f"--set=sizes={SIZES}", "--out", out)
+        measured = measured_run(
+            *chosen, "--set=heads=nb,lr", f"--set=seeds={given.seeds}", f"--set=sizes={SIZES}", "--out", out
+        )
         tables = read_outputs(out)
         ours, plain = tracking_seconds_per_fit(tables, Path(scratch))
 

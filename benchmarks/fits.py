@@ -13,7 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import MinMaxScaler
 from threadpoolctl import threadpool_limits
 
-from libnbl.curves.fitting import Sample, fit_and_score
+from libnbl.curves.fitting import Sample, Trial, fit_and_score
 
 
 def objective(model: Any, X: Any, y: Any) -> float:
@@ -24,7 +24,7 @@ def objective(model: Any, X: Any, y: Any) -> float:
 
 def time_both(head: Any, peer: Any, sample: Sample, rows: Any) -> tuple[float, float]:
     started = time.perf_counter()
-    outcome = fit_and_score(head, sample, rows)
+    outcome = fit_and_score(head, [Trial(sample, rows)])
     between = time.perf_counter()
     scaler = MinMaxScaler(copy=False)
     peer.fit(scaler.fit_transform(sample.train[rows]), sample.train_codes[rows])
@@ -45,7 +45,7 @@ def main() -> int:
         print("      m  lr (s) peer (s) iterations  objective / peer's - 1   nb (s) GaussianNB (s)")
         times, excesses = [], []
         for m in features.data.sizes:
-            rows, peer = shared.sampler.subset(m, 0), LogisticRegression(C=lr.C, max_iter=1000)
+            rows, peer = shared.design.sampler.subset(m, 0), LogisticRegression(C=lr.C, max_iter=1000)
             times.append([*time_both(lr, peer, sample, rows), *time_both(nb, GaussianNB(), sample, rows)])
             X, y = MinMaxScaler().fit_transform(sample.train[rows]), sample.train_codes[rows]
             ours = clone(lr).fit(X, y)

@@ -5,20 +5,30 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from libnbl.curves.learning_curve import learning_curve
-    from libnbl.heads.logistic import LogisticRegression
-    from libnbl.heads.naive_bayes import NaiveBayes
+    from libnbl.heads import (
+        Auto,
+        LogisticRegression,
+        LogisticRegressionCV,
+        NaiveBayes,
+        NearestMean,
+        SemiSupervised,
+        ShrinkageLDA,
+    )
 
-__all__ = ["LogisticRegression", "NaiveBayes", "learning_curve"]
-
-_HOMES = {
-    "LogisticRegression": "libnbl.heads.logistic",
-    "NaiveBayes": "libnbl.heads.naive_bayes",
-    "learning_curve": "libnbl.curves.learning_curve",
-}
+__all__ = [
+    "Auto",
+    "LogisticRegression",
+    "LogisticRegressionCV",
+    "NaiveBayes",
+    "NearestMean",
+    "SemiSupervised",
+    "ShrinkageLDA",
+    "learning_curve",
+]
 
 
 def __getattr__(name: str) -> object:
     # On first use, because scikit-learn takes a second to import and `nbl --help` has no need of it.
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'libnbl' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module("libnbl.curves.learning_curve" if name == "learning_curve" else "libnbl.heads"), name)

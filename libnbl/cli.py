@@ -87,6 +87,37 @@ def report(folder: Path, /) -> int:
 
 
 @app.command
+def predict(
+    folder: Path,
+    source: Annotated[str, Parameter(name="INPUT")],
+    /,
+    *,
+    output: Path,
+    dataset: str | None = None,
+    backbone: str | None = None,
+    head: str | None = None,
+) -> int:
+    """Label an image, a folder of images or a feature table with a study's chosen head.
+
+    Parameters
+    ----------
+    folder
+        The study's output folder.
+    output
+        The CSV file to write: path, label, confidence.
+    dataset
+        Needed if the study has several.
+    backbone
+        In place of the chosen one.
+    head
+        In place of the chosen one.
+    """
+    from libnbl.study import commands
+
+    return commands.predict(folder, source, output, dataset, backbone, head)
+
+
+@app.command
 def ui(folder: Path, /, *, port: int | None = None) -> int:
     """Serve the MLflow UI for an output folder, on loopback.
 

@@ -1,10 +1,13 @@
 """Paths as users write them, and files that are whole or absent whenever the process dies."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from libnbl.hashing import digest_values
 
 # In the metadata of every Parquet file that libnbl writes.
 FORMAT_KEY = b"libnbl.format"
@@ -13,6 +16,17 @@ FORMAT_KEY = b"libnbl.format"
 def expand_home(path: str | Path) -> Path:
     # `Path.expanduser` raises on a name such as ~draft.
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def safe_name(kind: str, *names: str) -> str:
+    """Safe on any file system; the digest keeps apart names that reduce to the same letters."""
+    words = [re.sub(r"[^a-z0-9]+", "-", name.lower())[-40:].strip("-") for name in names]
+    return "-".join([kind, *filter(None, words), digest_values(names)[:6]])
+
+
+def is_safe_name(name: str, *kinds: str) -> bool:
+    """Whether `safe_name` could have made it, so that it is ours to delete."""
+    return bool(re.fullmatch(f"({'|'.join(kinds)})-[a-z0-9-]*[0-9a-f]{{6}}", name))
 
 
 @contextmanager

@@ -117,7 +117,9 @@ def require(*programs, root=False):
 
 
 def plan_of(*, study=None, out, datasets=(), backbones=("pixels",), settings=(), cache=None):
-    loaded = load_study(study and str(study), list(map(str, datasets)), backbones, settings, Path.cwd())
+    loaded = load_study(
+        study and str(study), list(map(str, datasets)), backbones, ["evaluation=holdout", *settings], Path.cwd()
+    )
     placement = place(loaded.name, out, cache and str(cache), None, None)
     return make_plan(loaded, placement, print, download=False, write=False)
 

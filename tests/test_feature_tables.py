@@ -69,9 +69,9 @@ def test_row_order_and_class_names_change_no_subset(tmp_path):
     FRAME.sort_values("label").replace({"label": {0: "z", 1: "NA", 2: "b"}}).to_csv(tmp_path / "b.csv", index=False)
     plan = plan_of(out=tmp_path / "out", datasets=[f"features:{tmp_path}/{name}.csv" for name in "ab"])
     first, second = plan.datasets.values()
-    assert second.sampler.classes == ["NA", "b", "z"]
+    assert second.design.sampler.classes == ["NA", "b", "z"]
     assert first.rows["id"] == second.rows["id"]
-    np.testing.assert_array_equal(first.sampler.subset(7, 2), second.sampler.subset(7, 2))
+    np.testing.assert_array_equal(first.design.sampler.subset(7, 2), second.design.sampler.subset(7, 2))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_equal_rows_are_copies_unless_few_discrete_features_make_them_common(tmp
     twice, binary = plan_of(out=tmp_path / "out", datasets=names).datasets.values()
     train, test = np.split(twice.rows["position"].to_numpy() % 30, [twice.train_count])
     assert (len(test), set(train) & set(test)) == (12, set())
-    assert np.bincount(binary.test_codes).tolist() == [100, 100]
+    assert np.bincount(binary.design.test_codes).tolist() == [100, 100]
 
 
 def test_an_archive_is_never_unpickled(tmp_path):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
-from libnbl import LogisticRegression, NaiveBayes
+from libnbl import Auto, LogisticRegression, LogisticRegressionCV, NaiveBayes, NearestMean, SemiSupervised, ShrinkageLDA
 from libnbl.errors import InputError
 
-HEADS = [NaiveBayes(), NaiveBayes(variance_floor=1e-9), NaiveBayes("bernoulli"), LogisticRegression()]
+CALIBRATED = [NearestMean(), ShrinkageLDA(), LogisticRegressionCV(), SemiSupervised(), Auto()]
+HEADS = [NaiveBayes(), NaiveBayes(variance_floor=1e-9), NaiveBayes("bernoulli"), LogisticRegression(), *CALIBRATED]
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
@@ -41,6 +42,7 @@ def test_one_row_per_class_and_text_labels(head):
         (LogisticRegression(C=0), "C of LogisticRegression must be a number above 0, not 0"),
         (LogisticRegression(C=float("nan")), "C of"),
         (LogisticRegression(max_iter=1.5), "max_iter"),
+        (LogisticRegressionCV([1, -1]), "Cs of"),
         (NaiveBayes("normal"), "one of gaussian, bernoulli"),
         (NaiveBayes(variance_floor=-1), "variance_floor"),
         (NaiveBayes(scaling="minmax"), "min-max"),

@@ -45,9 +45,9 @@ def test_clutter_is_ignored_and_odd_names_are_read(tmp_path):
     write(root / "runs" / "first" / "study.json", b"{}")
     write(root / "runs" / "first" / "figures" / "curve.png", extra)
     (root / "c" / "loop").symlink_to(root)
-    data = prepared(root, tmp_path)
+    data = prepared(root, tmp_path, settings=["heads=nb"])
     assert Counter(data.rows["label"].to_pylist()) == {"caf\u00e9 noir": 5, "train": 5, "c": 6}
-    assert "no label, which are not used: 1" in " ".join(data.notes)
+    assert "no label, which only semi and auto use: 1" in " ".join(data.notes)
 
 
 @pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "VAL"), ("training_set", "segTest")])
@@ -57,7 +57,7 @@ def test_a_given_split_is_kept_and_its_classes_are_matched_by_name(train, test, 
     shutil.rmtree(tmp_path / "d" / test / "a")
     data = prepared(tmp_path / "d", tmp_path)
     assert data.train_count == 18
-    assert Counter(data.sampler.classes[code] for code in data.test_codes) == {"b": 4, "c": 4}
+    assert Counter(data.design.sampler.classes[code] for code in data.design.test_codes) == {"b": 4, "c": 4}
     assert "identical to a training row, which flatters the error: 2" in " ".join(data.notes)
 
     digit_folder(tmp_path / "d" / test, ["stranger"], start=20, stop=21)
@@ -94,8 +94,8 @@ def test_images_keep_their_side_as_the_folder_grows_moves_and_is_relabelled(tmp_
     (moved / "one" / "3.png").rename(moved / "two" / "was-one.png")
     second = prepared(moved, tmp_path)
     assert sides(first).items() <= sides(second).items()
-    assert np.bincount(first.test_codes).tolist() == [4, 4, 4]
-    assert np.bincount(second.test_codes).tolist() == [7, 7, 7]
+    assert np.bincount(first.design.test_codes).tolist() == [4, 4, 4]
+    assert np.bincount(second.design.test_codes).tolist() == [7, 7, 7]
 
 
 @given(rows=st.lists(st.tuples(st.integers(0, 40), st.sampled_from("abc")), min_size=1, max_size=80))

@@ -44,7 +44,9 @@ def test_the_page_is_self_contained_and_opens_with_the_findings(clean):
     assert all(link.startswith("data:image/png;base64,") for link in page.links)
     frame = read_outputs(clean).results.to_pandas()
     best = 100 * frame[frame.m == 1000].groupby("head").error.mean().min()
-    assert re.search(rf"Findings\s+With 1,000 labels of digits, the lowest error is {best:.1f} %", page.text)
+    assert re.search(
+        rf"Findings\s+For digits, use lr on pixels: with 1,000 labels, expect an error of {best:.1f} %", page.text
+    )
     assert sorted(path.suffix for path in (clean / "figures").iterdir()) == [".pdf", ".pdf", ".png", ".png"]
 
 

@@ -51,7 +51,7 @@ def test_results_are_what_scikit_learn_gets_from_the_same_pixels(clean):
     X = np.array([np.frombuffer(content[-64:], np.uint8) for content in data.rows["content"].to_pylist()]).repeat(
         3, axis=1
     )
-    y, rows = np.array(data.rows["label"].to_pylist()), data.sampler.subset(200, seed=7)
+    y, rows = np.array(data.rows["label"].to_pylist()), data.design.sampler.subset(200, seed=7)
     reference = make_pipeline(MinMaxScaler(), LogisticRegression(tol=1e-8, max_iter=999)).fit(X[rows], y[rows])
     expected = 1 - reference.score(X[data.train_count :], y[data.train_count :])
     assert frame.error["digits", "pixels", "lr", 200, 7] == pytest.approx(expected, abs=0.003)
@@ -157,7 +157,7 @@ def test_a_folder_through_a_real_network_as_the_study_and_the_folder_grow(resnet
     write(photos / "$x^$" / "empty.png", b"")
     (tmp_path / "grow.toml").write_text(
         f'datasets = ["photos"]\nbackbones = [{{ name = "{resnet18}", input_size = 64 }}, "simclr"]\n'
-        'heads = ["nb"]\nsizes = [3, 9]\nseeds = 2\n'
+        'heads = ["nb"]\nsizes = [3, 9]\nseeds = 2\nevaluation = "holdout"\n'
     )
     refusal = nbl("run", "grow.toml", cwd=tmp_path, code=2).splitlines()[-1]
     assert all(part in refusal for part in ("2 images cannot be read", "=1+1/half.jpg", "$x^$/empty.png"))

@@ -25,7 +25,7 @@ GOOD = 'datasets = ["digits"]\nbackbones = ["pixels"]\n'
         (GOOD + 'heads = ["nbb"]', [], "unknown head 'nbb'; did you mean nb"),
         (GOOD + 'heads = [{ name = "lr", c = 2 }]', [], "unknown parameter of lr 'c'"),
         (GOOD + 'heads = [{ name = "lr", C = -1 }]', [], "C of LogisticRegression must be a number above 0"),
-        (GOOD + 'overrides = [{ head = "lr", backbone = "pixel", C = 2 }]', [], "did you mean pixels"),
+        (GOOD + 'overrides = [{ head = "nb", backbone = "pixel", alpha = 2 }]', [], "did you mean pixels"),
         (GOOD + 'name = "../up"', [], "names a folder"),
         (GOOD + f"seeds = 10000\nsizes = {list(range(20, 120))}", [], "the limit is 1,000,000"),
         ('datasets = [{ name = "digits", size = [20] }]', [], "unknown key 'size'; did you mean sizes"),

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from libnbl.curves.design import Holdout
 from libnbl.curves.subsets import Sampler
 from libnbl.errors import InputError
 
@@ -35,7 +36,7 @@ def test_stratified_subsets_are_nested_complete_and_proportional(counts, seed):
 @given(counts=class_sizes, seed=st.integers(0, 99))
 def test_shots_take_that_many_of_each_class(counts, seed):
     drawn = sampler(counts, equal_classes=True)
-    rows = drawn.subset(drawn.grid(None, [min(counts)], 1)[0], seed)
+    rows = drawn.subset(Holdout(drawn, None).grid(None, [min(counts)], 1)[0], seed)
     assert set(np.bincount(drawn.codes[rows])) == {min(counts)}
 
 
@@ -67,17 +68,17 @@ def test_a_subset_ignores_what_classes_are_called_and_what_was_drawn_before(samp
 )
 def test_an_impossible_size_is_refused_with_the_fix(options, sizes, shots, message):
     with pytest.raises(InputError, match=message):
-        sampler([50, 50, 3], **options).grid(sizes, shots, 5)
+        Holdout(sampler([50, 50, 3], **options), None).grid(sizes, shots, 5)
 
 
 def test_redrawing_is_bounded():
     with pytest.raises(InputError, match="stratified"):
-        sampler([20] * 100, "uniform").grid([100], None, 1)
+        Holdout(sampler([20] * 100, "uniform"), None).grid([100], None, 1)
 
 
 @given(counts=class_sizes, sampling=st.sampled_from(["stratified", "uniform"]))
 def test_the_default_grid_can_always_be_drawn(counts, sampling):
     drawn = sampler(counts, sampling)
-    grid = drawn.grid(None, None, 2)
+    grid = Holdout(drawn, None).grid(None, None, 2)
     assert grid[-1] == sum(counts)
     assert [len(drawn.subset(m, 1)) for m in grid] == grid

@@ -18,7 +18,7 @@ def out(clean, tmp_path):
 
 
 def runs_of(out):
-    return list(all_runs(read_outputs(out), artifacts(out)))
+    return list(all_runs(read_outputs(out), out, artifacts(out)))
 
 
 def test_runs_appear_before_the_study_ends_and_two_drivers_leave_no_duplicates(out):

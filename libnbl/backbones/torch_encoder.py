@@ -9,10 +9,11 @@ from torch import nn
 from libnbl.arrays import Array, Floats
 from libnbl.backbones.backbone import Backbone, Precision
 from libnbl.backbones.network import build_network
+from libnbl.backbones.shortcuts import with_shortcuts
 from libnbl.errors import InputError, first_line
 
 # Images of 224 x 224 per batch. On a CPU, small batches keep the activations in cache.
-_CPU_BATCH, _GPU_BATCH = 8, 256
+_CPU_BATCH, _GPU_BATCH = 4, 256
 
 
 class TorchEncoder:
@@ -24,16 +25,18 @@ class TorchEncoder:
         self.batch_size = int(np.clip((_GPU_BATCH if on_gpu else _CPU_BATCH) * (224 / size) ** 2, 1, _GPU_BATCH))
         # cuDNN would otherwise round float32 convolutions to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
-        network = build_network(backbone).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network = build_network(backbone)
+        try:
+            noise = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+            network = with_shortcuts(network, noise)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(f"{backbone.architecture} fails at input size {size}: {first_line(error)}") from error
+        network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.networks: dict[Precision, nn.Module] = {"float32": network}
         self.mean, self.deviation = (
             255 * torch.tensor(channels, device=self.device).view(3, 1, 1)
             for channels in backbone.preprocessing.normalisation
         )
-        try:
-            self(np.zeros((1, size, size, 3), np.uint8), "float32")
-        except (RuntimeError, AssertionError, ValueError) as error:
-            raise InputError(f"{backbone.architecture} fails at input size {size}: {first_line(error)}") from error
 
     def __call__(self, pixels: Array, precision: Precision) -> Floats:
         features: list[Floats] = []

@@ -21,7 +21,5 @@ def number_classes(train: Sequence[Any], test: Sequence[Any]) -> tuple[list[Any]
         raise InputError(f"the training rows have {len(classes):,} classes; 2 to {MAX_CLASSES:,} are needed")
     if unknown := sorted(map(repr, set(test) - distinct)):
         raise InputError(f"the test rows have a class with no training rows: {some(unknown)}")
-    if not test:
-        raise InputError("there are no test rows; a class needs two different rows to give one")
     numbers = {label: number for number, label in enumerate(classes)}
-    return (classes, np.array([numbers[label] for label in train]), np.array([numbers[label] for label in test]))
+    return (classes, np.array([numbers[label] for label in train]), np.array([numbers[label] for label in test], int))

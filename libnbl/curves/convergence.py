@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from libnbl.curves.fitting import Sample, fit_and_score
+from libnbl.curves.fitting import Sample, Trial, fit_and_score
 from libnbl.datasets.mixture import Mixture
 
 SEARCH_VERSION = 1
@@ -28,7 +28,7 @@ class GrowingSample:
         if m > len(self.sample.train):
             train, codes = self.mixture.draw(m, self.seed)
             self.sample = replace(self.sample, train=train, train_codes=codes)
-        outcome = fit_and_score(self.head, self.sample, np.arange(m))
+        outcome = fit_and_score(self.head, [Trial(self.sample, np.arange(m))])
         if "failure" in outcome:
             raise RuntimeError(outcome["failure"])
         self.unconverged_fits += not outcome["converged"]

@@ -2,8 +2,9 @@
 
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,15 @@ import sklearn
 from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from libnbl.arrays import Flags, Floats, Integers
-from libnbl.curves.metrics import error_metrics, probability_metrics, top5_error
+from libnbl.curves.metrics import commonest_confusions, error_metrics, probability_metrics, top5_error
 from libnbl.curves.scaling import scale_in_place
 from libnbl.errors import first_line
 from libnbl.heads.linear import LinearHead, Scaling
+from libnbl.heads.pool import Pool
 
 FITTING_VERSION = 1
 CELL_SCHEMA = pa.schema(
@@ -29,11 +33,14 @@ METRIC_SCHEMA = pa.schema(
         "converged": pa.bool_(),
     }
 )
+# A bit per test row; and the commonest mistakes, as int32 triples of true class, predicted class and count.
+DETAIL_SCHEMA = pa.schema({"correct": pa.binary(), "confusions": pa.binary()})
 RESULT_SCHEMA = pa.schema([*CELL_SCHEMA, *METRIC_SCHEMA, pa.field("failure", pa.string())])
 NO_BACKBONE = "none"
 
-# A fit's metrics, or its `failure`; and `correct`, a bit per test row.
+# A fit's metrics and details, or its `failure`.
 Outcome = dict[str, Any]
+_Head = TypeVar("_Head")
 
 
 @dataclass(frozen=True)
@@ -46,15 +53,42 @@ class Sample:
     test_codes: Integers
 
 
-def fit_and_score(head: Any, sample: Sample, rows: Integers) -> Outcome:
-    """Fit a copy of `head` on these training rows, which hold every class, and score it on the test rows."""
+class Trial(NamedTuple):
+    """The training rows to fit on, which hold every class, and the pool for a head that takes one."""
+
+    sample: Sample
+    rows: Integers
+    pool: Pool | None = None
+
+
+class _Predictions(NamedTuple):
+    classes: Integers
+    scores: Floats | None
+    probabilities: Floats | None
+
+
+def fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | None = None) -> Outcome:
+    """Fit a copy of `head` for each trial, and score all their test rows together, put in `order`."""
     try:
         with sklearn.config_context(assume_finite=True), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
-            outcome = _fit_and_score(clone(head, safe=False), sample, rows)
+            outcome = _fit_and_score(head, trials, slice(None) if order is None else order)
     except Exception as error:  # One bad fit must not cost the others their results.
         return failed(error)
     return outcome | {"converged": not any(issubclass(each.category, ConvergenceWarning) for each in caught)}
+
+
+def fit_head(head: _Head, subset: Floats, codes: Integers, pool: Pool | None) -> _Head:
+    """A fitted copy that takes raw features. It scales `subset` in place."""
+    fitted = clone(head, safe=False)
+    scaling: Scaling = getattr(head, "scaling", "none")
+    offset, factor = scale_in_place(subset, scaling)
+    fitted.fit(subset, codes, **({"pool": pool} if pool else {}))
+    if scaling != "none" and isinstance(fitted, LinearHead):
+        fitted.absorb_scaling(offset, factor)  # Cheaper than rescaling the test set for every fit.
+    elif scaling != "none":
+        fitted = make_pipeline(FunctionTransformer(lambda raw: (raw - offset) * factor), fitted)
+    return cast(_Head, fitted)
 
 
 def failed(error: BaseException) -> Outcome:
@@ -65,31 +99,37 @@ def unpack_correct(bits: bytes, test_rows: int) -> Flags:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=test_rows).view(np.bool_)
 
 
-def _fit_and_score(head: Any, sample: Sample, rows: Integers) -> Outcome:
-    started = time.perf_counter()
-    subset = sample.train[rows]
-    scaling: Scaling = getattr(head, "scaling", "none")
-    offset, factor = scale_in_place(subset, scaling)
-    head.fit(subset, sample.train_codes[rows])
-    outcome: Outcome = {"fit_seconds": time.perf_counter() - started}
-    if (iterations := getattr(head, "n_iter_", None)) is not None:
-        outcome["iterations"] = int(np.max(iterations))
+def _predict(fitted: Any, test: Floats) -> _Predictions:
+    if isinstance(fitted, LinearHead):
+        scores = fitted.class_scores(test)
+        return _Predictions(scores.argmax(axis=1), scores, softmax(scores, axis=1))
+    probabilities = fitted.predict_proba(test) if hasattr(fitted, "predict_proba") else None
+    return _Predictions(fitted.predict(test), probabilities, probabilities)
 
-    probabilities = None
-    if isinstance(head, LinearHead):
-        # Cheaper than rescaling the test set for every fit.
-        head.absorb_scaling(offset, factor)
-        scores = head.class_scores(sample.test)
-        predicted, probabilities = scores.argmax(axis=1), softmax(scores, axis=1)
-    else:
-        test = sample.test if scaling == "none" else (sample.test - offset) * factor
-        predicted = head.predict(test)
-        if hasattr(head, "predict_proba"):
-            scores = probabilities = head.predict_proba(test)
+
+def _fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | slice) -> Outcome:
+    seconds, iterations, predictions = 0.0, [], []
+    for sample, rows, pool in trials:
+        started = time.perf_counter()
+        fitted = fit_head(head, sample.train[rows], sample.train_codes[rows], pool)
+        seconds += time.perf_counter() - started
+        if (count := getattr(fitted, "n_iter_", None)) is not None:
+            iterations.append(int(np.max(count)))
+        predictions.append(_predict(fitted, sample.test))
+
+    def joined(parts: Sequence[Any]) -> Any:
+        return parts[0] if len(parts) == 1 or parts[0] is None else np.concatenate(parts)[order]
+
+    truth = joined([trial.sample.test_codes for trial in trials])
+    predicted, scores, probabilities = map(joined, zip(*predictions, strict=True))
+    outcome: Outcome = {"fit_seconds": seconds / len(trials), "iterations": max(iterations, default=None)}
     if probabilities is not None:
         if not np.isfinite(probabilities).all():
             raise FloatingPointError("the probabilities are not finite")
-        outcome["top5_error"] = top5_error(scores, sample.test_codes)
-        outcome |= probability_metrics(probabilities, sample.test_codes)
-    correct = predicted == sample.test_codes
-    return outcome | error_metrics(correct, sample.test_codes) | {"correct": np.packbits(correct).tobytes()}
+        outcome |= {"top5_error": top5_error(scores, truth), **probability_metrics(probabilities, truth)}
+    correct = predicted == truth
+    details = {
+        "correct": np.packbits(correct).tobytes(),
+        "confusions": commonest_confusions(predicted, truth).tobytes(),
+    }
+    return outcome | error_metrics(correct, truth) | details

@@ -1,17 +1,22 @@
 """Learning curves in this process, from arrays."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
-from sklearn.utils import check_X_y
+from sklearn.utils import check_array, check_X_y
 
+from libnbl.arrays import Floats, Integers
 from libnbl.curves.classes import number_classes
-from libnbl.curves.fitting import NO_BACKBONE, RESULT_SCHEMA, Outcome, Sample, fit_and_score
+from libnbl.curves.design import Holdout
+from libnbl.curves.evaluation import Evaluation
+from libnbl.curves.fitting import NO_BACKBONE, RESULT_SCHEMA, Outcome, Sample
 from libnbl.curves.subsets import Sampler, Sampling
 from libnbl.errors import InputError
+from libnbl.hashing import digest_bytes
 from libnbl.heads.linear import LinearHead
 
 
@@ -26,6 +31,7 @@ def learning_curve(
     shots: Sequence[int] | None = None,
     seeds: int = 5,
     sampling: Sampling = "stratified",
+    unlabelled: ArrayLike | None = None,
     dataset: str = "data",
     backbone: str = NO_BACKBONE,
 ) -> pa.Table:
@@ -34,6 +40,8 @@ def learning_curve(
     `heads` maps a name to any classifier with `fit` and `predict`. One with a `scaling` attribute gets its
     features scaled that way, by the statistics of each subset. `sizes` counts labels in all and `shots`
     labels per class; with neither, the sizes run from one label per class to all rows.
+
+    A head that learns from a pool gets the rows of `X` and `unlabelled` without labels, less any copy of a test row.
 
     The subsets depend on `y` and not on `X`, so curves for two backbones' features of the same rows are paired.
     `dataset` and `backbone` only fill those columns. A fit that raises has its cause in `failure`.
@@ -50,18 +58,21 @@ def learning_curve(
     if test.shape[1] != train.shape[1]:
         raise InputError(f"X has {train.shape[1]} features and X_test has {test.shape[1]}")
     classes, train_codes, test_codes = number_classes(train_labels.tolist(), test_labels.tolist())
-    sample = Sample(train, train_codes, test, test_codes)
     sampler = Sampler(train_codes, np.arange(len(train), dtype=np.uint64), classes, sampling, shots is not None)
-    grid = sampler.grid(sizes, shots, seeds)
+    design = Holdout(sampler, test_codes)
+    grid = design.grid(sizes, shots, seeds)
+    sample = Sample(train, train_codes, test, test_codes)
+    if any(getattr(head, "uses_pool", False) for head in heads.values()):
+        extra = train[:0] if unlabelled is None else check_array(unlabelled, dtype=train.dtype)
+        evaluation = Evaluation(design, sample, extra[_not_among(extra, test)], _not_among(train, test))
+    else:
+        evaluation = Evaluation(design, sample)
 
     outcomes: dict[tuple[str, int, int], Outcome] = {}
-    for seed in range(seeds):
-        for m in grid:
-            rows = sampler.subset(m, seed)
-            for name, head in heads.items():
-                # All rows are the same subset for every seed.
-                repeats = seed > 0 and m == len(train) and isinstance(head, LinearHead)
-                outcomes[name, m, seed] = outcomes[name, m, 0] if repeats else fit_and_score(head, sample, rows)
+    for seed, m, (name, head) in product(range(seeds), grid, heads.items()):
+        # All rows are the same subset for every seed.
+        repeats = seed > 0 and m == len(train) and isinstance(head, LinearHead)
+        outcomes[name, m, seed] = outcomes[name, m, 0] if repeats else evaluation.outcome(head, m, seed)
     results = [
         {"dataset": dataset, "backbone": backbone, "head": name, "m": m, "seed": seed, **outcomes[name, m, seed]}
         for name in heads
@@ -69,3 +80,8 @@ def learning_curve(
         for seed in range(seeds)
     ]
     return pa.Table.from_pylist(results, RESULT_SCHEMA)
+
+
+def _not_among(rows: Floats, others: Floats) -> Integers:
+    known = {digest_bytes(row.tobytes()) for row in others}
+    return np.flatnonzero([digest_bytes(row.tobytes()) not in known for row in rows])

@@ -5,6 +5,7 @@ import numpy as np
 from libnbl.arrays import Flags, Floats, Integers
 
 _CALIBRATION_BINS = 15
+_CONFUSIONS_KEPT = 12
 
 
 def error_metrics(correct: Flags, truth: Integers) -> dict[str, float]:
@@ -36,3 +37,10 @@ def probability_metrics(probabilities: Floats, truth: Integers) -> dict[str, flo
         "log_loss": float(-np.log(np.maximum(own, np.finfo(np.float64).eps)).mean()),
         "ece": float(np.abs(gaps).sum() / len(truth)),
     }
+
+
+def commonest_confusions(predicted: Integers, truth: Integers) -> Integers:
+    """Rows of true class, predicted class and count."""
+    pairs, counts = np.unique_counts((truth.astype(np.int64) << 32 | predicted.astype(np.int64))[predicted != truth])
+    kept = np.argsort(-counts, kind="stable")[:_CONFUSIONS_KEPT]
+    return np.column_stack([pairs[kept] >> 32, pairs[kept] & 0xFFFFFFFF, counts[kept]]).astype(np.int32)

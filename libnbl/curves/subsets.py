@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
 from typing import Literal, get_args
 
 import numpy as np
@@ -46,32 +45,15 @@ class Sampler:
             self._last_order = seed, self._stratified_order(seed)
         return np.sort(self._last_order[1][:m])
 
-    def grid(self, sizes: Sequence[int] | None, shots: Sequence[int] | None, seeds: int) -> list[int]:
-        """The sizes asked for; by default 1, 2, 5, 10, 20 ... labels per class, and all rows."""
-        if sizes is not None:
-            return self._checked(sizes, seeds)
-        if shots is not None:
-            return self._checked([shot * len(self.classes) for shot in shots], seeds)
-        series = (len(self.classes) * step * 10**power for power in count() for step in (1, 2, 5))
-        return self.cut_to_fit([*takewhile(lambda m: m <= 0.8 * len(self.codes), series), len(self.codes)], seeds)
+    def check(self, m: int, seed: int) -> None:
+        """Raises what `subset` would, at less cost."""
+        self._check_size(m)
+        if self.sampling == "uniform":
+            self._uniform(m, seed)
 
-    def _checked(self, sizes: Sequence[int], seeds: int) -> list[int]:
-        """The sizes in order, after making sure that each can be drawn."""
-        for m in sizes:
-            self._check_size(m)
-            for seed in range(seeds if self.sampling == "uniform" else 0):
-                self._uniform(m, seed)
-        return sorted(set(map(int, sizes)))
-
-    def cut_to_fit(self, sizes: Sequence[int], seeds: int) -> list[int]:
-        """Those that can be drawn, with all rows in place of any that are too large."""
-        usable = []
-        for m in {min(m, len(self.codes)) for m in sizes}:
-            try:
-                usable += self._checked([m], seeds)
-            except InputError:
-                continue
-        return sorted(usable) or [len(self.codes)]
+    def luck(self, seed: int) -> Array:
+        """A random number per row that depends on that row alone, so a new row disturbs only the subsets it enters."""
+        return _scramble(self.keys ^ _scramble(np.array([seed]).astype(np.uint64)))
 
     def _check_size(self, m: int) -> None:
         rows, classes = len(self.codes), len(self.classes)
@@ -89,8 +71,7 @@ class Sampler:
             raise InputError(f"size {m} cannot hold all {classes} classes; ask for at least {classes}")
 
     def _stratified_order(self, seed: int) -> Integers:
-        # A row's luck depends on the row alone, so a new row disturbs only the subsets that it enters.
-        luck = _scramble(self.keys ^ _scramble(np.array([seed], np.uint64)))
+        luck = self.luck(seed)
         by_class = np.lexsort((luck, self.codes))
         codes = self.codes[by_class]
         rank = np.arange(len(codes)) - (np.cumsum(self.counts) - self.counts)[codes]

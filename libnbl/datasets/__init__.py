@@ -14,8 +14,8 @@ from libnbl.files import expand_home
 
 __all__ = ["Dataset", "full_name", "holds_images", "missing_downloads", "open_dataset"]
 
-_SCHEMES: dict[str, Callable[[Path], Dataset]] = {
-    "folder": open_folder,
+_SCHEMES: dict[str, Callable[[Path, str | None], Dataset]] = {
+    "folder": lambda path, _: open_folder(path),
     "parquet": open_parquet,
     "features": open_features,
 }
@@ -39,12 +39,12 @@ def full_name(name: str, base: Path) -> str:
     raise unknown_name("dataset or folder", name, [*BUILTIN, *spelt_right])
 
 
-def open_dataset(name: str) -> Dataset:
+def open_dataset(name: str, group_column: str | None = None) -> Dataset:
     """Read the dataset with this full name, downloading it if need be."""
     if name in BUILTIN:
         return BUILTIN[name].open()
     scheme, _, location = name.partition(":")
-    return _SCHEMES[scheme](Path(location))
+    return _SCHEMES[scheme](Path(location), group_column)
 
 
 def holds_images(name: str) -> bool:

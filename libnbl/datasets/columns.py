@@ -12,11 +12,12 @@ from libnbl.errors import InputError
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
-_NOT_A_FEATURE = re.compile(
+ID_NAME = re.compile(
     r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row|#|no\.?|path|file|filename|name"
-    r"|(.*[ _.-])?id|(?-i:.*[a-z](Id|ID))|sequence|position|group|fold",
+    r"|(.*[ _.-])?id|(?-i:.*[a-z](Id|ID))",
     re.IGNORECASE,
 )
+_STRUCTURE = ("sequence", "position", "group", "fold")
 _LEAST_ROWS_TO_SPOT_A_COUNTER = 10
 
 
@@ -44,7 +45,7 @@ def _has(text: pa.ChunkedArray, pattern: str) -> bool:
 
 
 def _is_feature(name: str, column: pa.ChunkedArray) -> bool:
-    if _NOT_A_FEATURE.fullmatch(name):
+    if ID_NAME.fullmatch(name) or name.lower() in _STRUCTURE:
         return False
     if _is_text(column):
         # One cell of digits without letters is enough: the other cells are then faults to report.

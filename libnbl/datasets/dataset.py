@@ -32,17 +32,23 @@ _Source = TypeVar("_Source")
 class Dataset:
     """`rows` has the columns of `make_rows`, and those that locate an image for `read_images`.
 
-    Ready features have `features` instead, and the column `position` indexes it.
+    Ready features have `features` instead, and the column `position` indexes it; `columns` names them, if a table did.
     """
 
     rows: pa.Table
     read_images: ImageReader | None = None
     features: Floats | None = None
+    columns: list[str] | None = None
     notes: tuple[str, ...] = ()
 
 
 def make_rows(
-    ids: Sequence[str], names: Sequence[str], labels: Iterable[str | None], part: Part, **locators: object
+    ids: Sequence[str],
+    names: Sequence[str],
+    labels: Iterable[str | None],
+    part: Part,
+    groups: Iterable[str | None] | None = None,
+    **locators: object,
 ) -> pa.Table:
     """An id is the digest of the row's content; a name is what the user knows the row by."""
     return pa.table(
@@ -51,6 +57,7 @@ def make_rows(
             "name": pa.array(names, pa.string()),
             "label": pa.array(labels, pa.string()),
             "test": pa.repeat(part in ("validation", "test"), len(ids)),
+            "group": pa.nulls(len(ids), pa.string()) if groups is None else pa.array(groups, pa.string()),
             **locators,
         }
     )
@@ -94,7 +101,7 @@ def split_by_column(rows: pa.Table, column: pa.ChunkedArray, source: object) -> 
         chosen = rows.filter([parts[value] == part for value in values])
         labels = pa.nulls(len(chosen), pa.string()) if part == "unlabelled" else chosen["label"]
         locators = {name: chosen[name] for name in ("file", "position") if name in chosen.column_names}
-        return make_rows(chosen["id"], chosen["name"], labels, part, **locators)
+        return make_rows(chosen["id"], chosen["name"], labels, part, chosen["group"], **locators)
 
     return read_parts(dict.fromkeys(filter(None, parts.values())), read)
 

@@ -36,7 +36,7 @@ Route = tuple[str, ...]
 def open_folder(root: Path) -> Dataset:
     if not root.is_dir():
         raise InputError(f"{root} is a file; name it as parquet:PATH (images) or features:PATH")
-    images, skipped = _without_unsupported(list(_find_images(root, (), frozenset())), root)
+    images, skipped = _without_unsupported(list(find_images(root)), root)
     if not images:
         raise InputError(f"{root} holds no images; for tables, use parquet:PATH or features:PATH")
     check_row_count(len(images), root)
@@ -46,7 +46,7 @@ def open_folder(root: Path) -> Dataset:
 
     def read(labelled: list[tuple[str, str | None]], part: Part) -> pa.Table:
         files = [os.fsencode(root / name) for name, _ in labelled]
-        names = [_printable(name) for name, _ in labelled]
+        names = [printable(name) for name, _ in labelled]
         labels = [label for _, label in labelled]
         return make_rows(_digests(files), names, labels, part, file=pa.array(files, pa.binary()))
 
@@ -60,7 +60,7 @@ def read_files(rows: pa.Table) -> Iterator[bytes]:
     return (Path(os.fsdecode(file)).read_bytes() for file in rows["file"].to_pylist())
 
 
-def _find_images(folder: Path, route: Route, above: frozenset[Path]) -> Iterator[Route]:
+def find_images(folder: Path, route: Route = (), above: frozenset[Path] = frozenset()) -> Iterator[Route]:
     """Links are followed, except in a circle."""
     # A study's output may lie among the images, and its figures are not a class.
     if (real := folder.resolve()) in above or (route and (folder / "study.json").exists()):
@@ -69,7 +69,7 @@ def _find_images(folder: Path, route: Route, above: frozenset[Path]) -> Iterator
         if is_clutter(entry.name):
             continue
         if entry.is_dir():
-            yield from _find_images(Path(entry), (*route, entry.name), above | {real})
+            yield from find_images(Path(entry), (*route, entry.name), above | {real})
         elif entry.name.lower().endswith(_SUFFIXES + _UNSUPPORTED):
             yield (*route, entry.name)
 
@@ -125,12 +125,12 @@ def _sort_into_parts(images: list[Route], root: Path) -> tuple[dict[Part, list[t
             continue
         within = route[1:] if top_folders else route
         unlabelled = len(within) == 1 or "unlabelled" in (part, PART_NAMES.get(within[0].lower()))
-        label = None if unlabelled else label_text(_printable(within[0]))
+        label = None if unlabelled else label_text(printable(within[0]))
         parts.setdefault(part, []).append(("/".join(route), label))
     return parts, strays
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 
 import pyarrow as pa
 
@@ -30,3 +31,10 @@ def column_labels(column: pa.ChunkedArray, source: object) -> list[str | None]:
         # Among numbers, NA is R's gap and not a class; and pandas writes 3 as 3.0 once its column has a gap.
         text = {value: match[1] for value, match in numbers.items() if match}
     return [text.get(value) for value in values]
+
+
+def group_names(columns: Mapping[str, pa.ChunkedArray], asked: str | None, source: object) -> list[str | None] | None:
+    """From the column asked for, or else from one called group."""
+    if asked and asked not in columns:
+        raise InputError(f"{source} has no group column {asked!r}")
+    return column_labels(columns[asked or "group"], source) if (asked or "group") in columns else None

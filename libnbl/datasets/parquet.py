@@ -20,7 +20,7 @@ from libnbl.datasets.dataset import (
     read_parts,
     split_by_column,
 )
-from libnbl.datasets.labels import column_labels, label_text
+from libnbl.datasets.labels import column_labels, group_names, label_text
 from libnbl.errors import InputError, first_line, some
 from libnbl.files import FORMAT_KEY
 from libnbl.hashing import digest_bytes
@@ -29,9 +29,9 @@ _LABEL_COLUMNS = ("label", "fine_label", "labels")
 _BATCH_ROWS = 64
 
 
-def open_parquet(path: Path) -> Dataset:
+def open_parquet(path: Path, group_column: str | None) -> Dataset:
     if path.is_file():
-        return open_parquet_parts({"train": [path]})
+        return open_parquet_parts({"train": [path]}, group_column)
     parts: dict[Part | None, list[Path]] = {}
     for file in sorted(path.rglob("*.parquet")):
         route = file.relative_to(path)
@@ -43,11 +43,13 @@ def open_parquet(path: Path) -> Dataset:
         raise InputError(f"cannot tell whether {parts[None][0]} is train or test; put that in its name")
     if not parts.keys() & {"train", None}:
         raise InputError(f"{path} has no training file; name it train.parquet or train-*.parquet")
-    return open_parquet_parts({part or "train": files for part, files in parts.items()})
+    return open_parquet_parts({part or "train": files for part, files in parts.items()}, group_column)
 
 
-def open_parquet_parts(parts: Mapping[Part, Sequence[Path]]) -> Dataset:
-    rows, notes = read_parts(parts, lambda files, part: pa.concat_tables(_scan(file, part) for file in files))
+def open_parquet_parts(parts: Mapping[Part, Sequence[Path]], group_column: str | None = None) -> Dataset:
+    rows, notes = read_parts(
+        parts, lambda files, part: pa.concat_tables(scan_parquet(file, part, group_column) for file in files)
+    )
     check_row_count(len(rows), parts["train"][0].parent)
     if len(parts) == 1 and all("split" in pq.read_schema(file).names for file in parts["train"]):
         column = pa.concat_tables(pq.ParquetFile(file).read(["split"]) for file in parts["train"])["split"]
@@ -76,7 +78,7 @@ def read_embedded(rows: pa.Table) -> Iterator[bytes]:
 
 def _is_our_output(file: Path) -> bool:
     """A study's folder may lie among its data."""
-    with suppress(pa.ArrowException, OSError):  # `_scan` says what is wrong with it.
+    with suppress(pa.ArrowException, OSError):  # `scan_parquet` says what is wrong with it.
         return FORMAT_KEY in (pq.read_schema(file).metadata or {})
     return False
 
@@ -86,11 +88,13 @@ def _open(path: Path) -> pq.ParquetFile:
     return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
 
 
-def _scan(path: Path, part: Part) -> pa.Table:
+def scan_parquet(path: Path, part: Part, group_column: str | None = None) -> pa.Table:
     try:
         with _open(path) as file:
             check_row_count(file.metadata.num_rows, path)
             labels = _labels(file, path, part)
+            plain = [field.name for field in file.schema_arrow if field.name in ("group", group_column)]
+            groups = group_names({name: file.read([name])[0] for name in plain}, group_column, path)
             ids = []
             for batch in _image_batches(file, path, range(file.num_row_groups)):
                 if batch.null_count == len(batch):
@@ -99,7 +103,9 @@ def _scan(path: Path, part: Part) -> pa.Table:
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
     names = [f"{path.name}:{position}" for position in range(len(ids))]
-    return make_rows(ids, names, labels, part, file=pa.repeat(str(path), len(ids)), position=np.arange(len(ids)))
+    return make_rows(
+        ids, names, labels, part, groups, file=pa.repeat(str(path), len(ids)), position=np.arange(len(ids))
+    )
 
 
 def _image_batches(file: pq.ParquetFile, path: Path, groups: Sequence[int]) -> Iterator[pa.Array]:

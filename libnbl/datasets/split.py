@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from libnbl.hashing import digest_values
 
 _TEST_SHARE = 0.2
@@ -12,7 +14,7 @@ def split_by_class(ids: Sequence[str], labels: Sequence[str], earlier: Mapping[s
     """Whether each row is a test row.
 
     Rows in `earlier` keep their side, and new rows top each class up to its share, in the order of their
-    content digests, which is as good as a seeded shuffle. Identical rows share an id, and so a side.
+    content digests, which is as good as a seeded shuffle. Rows with the same id stay together.
     """
     by_class: dict[str, Counter[str]] = defaultdict(Counter)
     for row_id, label in zip(ids, labels, strict=True):
@@ -35,3 +37,16 @@ def split_by_class(ids: Sequence[str], labels: Sequence[str], earlier: Mapping[s
             wanted -= copies[row_id] * is_test[row_id]
             trained = trained or not is_test[row_id]
     return [is_test[row_id] for row_id in ids]
+
+
+def inseparable(ids: Sequence[str], groups: Sequence[str | None]) -> list[str]:
+    """For each row, the least id among those that are linked to it by being identical or in one group."""
+    if not any(groups):
+        return list(ids)
+    linked = DisjointSet(ids)
+    first_in: dict[str, str] = {}
+    for row_id, group in zip(ids, groups, strict=True):
+        if group is not None:
+            linked.merge(row_id, first_in.setdefault(group, row_id))
+    least = {row_id: first for members in linked.subsets() for first in [min(members)] for row_id in members}
+    return [least[row_id] for row_id in ids]

@@ -15,10 +15,10 @@ _MOST_TITLE_LINES = 100
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
-def read_csv(path: Path) -> pa.Table:
+def read_csv(path: Path, known_column: str) -> pa.Table:
     """Labels stay text as typed. Other columns are numbers where Arrow can tell, and else text."""
     try:
-        skipped, delimiter, header = _find_header(path)
+        skipped, delimiter, header = _find_header(path, known_column)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
 
@@ -51,12 +51,12 @@ def _refuse_summary_row(table: pa.Table, path: Path) -> None:
             raise InputError(f"{path} ends with a row called {last!r}, which looks like a summary; delete it")
 
 
-def _find_header(path: Path) -> tuple[int, str, list[str]]:
-    """The header is the first line with a cell called label, which also tells the delimiter."""
+def _find_header(path: Path, known_column: str) -> tuple[int, str, list[str]]:
+    """The header is the first line that names the known column, which also tells the delimiter."""
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(islice(file, _MOST_TITLE_LINES)):
-            for delimiter in filter(line.__contains__, _DELIMITERS):
+            for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
                 cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
-                if "label" in map(str.lower, cells):
+                if known_column.lower() in map(str.lower, cells):
                     return number, delimiter, cells
-    raise InputError(f"{path} needs a header row with a column called label and one per feature")
+    raise InputError(f"{path} needs a header row with a column called {known_column}")

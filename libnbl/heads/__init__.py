@@ -3,12 +3,36 @@
 from collections.abc import Mapping
 from typing import Any
 
-from libnbl.errors import unknown_name
+from libnbl.errors import InputError, unknown_name
+from libnbl.heads.auto import Auto
+from libnbl.heads.discriminant import ShrinkageLDA
 from libnbl.heads.linear import LinearHead
 from libnbl.heads.logistic import LogisticRegression
+from libnbl.heads.logistic_cv import LogisticRegressionCV
 from libnbl.heads.naive_bayes import NaiveBayes
+from libnbl.heads.nearest_mean import NearestMean
+from libnbl.heads.semi import SemiSupervised
 
-HEADS: dict[str, type[LinearHead]] = {"nb": NaiveBayes, "lr": LogisticRegression}
+__all__ = [
+    "Auto",
+    "LogisticRegression",
+    "LogisticRegressionCV",
+    "NaiveBayes",
+    "NearestMean",
+    "SemiSupervised",
+    "ShrinkageLDA",
+    "make_head",
+]
+
+HEADS: dict[str, type[LinearHead]] = {
+    "nb": NaiveBayes,
+    "lr": LogisticRegression,
+    "lr-cv": LogisticRegressionCV,
+    "ncm": NearestMean,
+    "lda": ShrinkageLDA,
+    "semi": SemiSupervised,
+    "auto": Auto,
+}
 
 
 def make_head(name: str, parameters: Mapping[str, Any]) -> LinearHead:
@@ -17,6 +41,8 @@ def make_head(name: str, parameters: Mapping[str, Any]) -> LinearHead:
         raise unknown_name("head", name, HEADS)
     head = HEADS[name]()
     for key in parameters.keys() - head.get_params().keys():
+        if not head.get_params():
+            raise InputError(f"the head {name} has no parameters, so {key!r} cannot be set")
         raise unknown_name(f"parameter of {name}", key, head.get_params())
     head.set_params(**parameters).check_parameters()
     return head

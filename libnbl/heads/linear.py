@@ -1,6 +1,7 @@
 """What every head shares: a weight matrix, an intercept, and scikit-learn's classifier contract."""
 
 import math
+import warnings
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self, get_args
 
@@ -13,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from libnbl.arrays import Array, Floats, Integers
 from libnbl.errors import InputError
+from libnbl.heads.transform import InputTransform
 
 Scaling = Literal["min-max", "standard", "none"]
 _FLOAT_TYPES = [np.float64, np.float32]
@@ -27,16 +29,28 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     # Part of a stored fit's name: raise it when the same inputs would give other weights.
     version: ClassVar[int] = 1
+    # Whether `fit` takes unlabelled rows too, as `pool`.
+    uses_pool: ClassVar[bool] = False
+    # Fitting time, in units of one logistic regression on the same rows.
+    cost: ClassVar[float] = 1
     scaling: Scaling
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        features, codes = self._read(X, y)
+        return self._keep(*self._solve(features, codes, len(self.classes_)))
+
+    def _read(self, X: ArrayLike, y: ArrayLike) -> tuple[Floats, Integers]:
         self.check_parameters()
         features, labels = validate_data(self, X, y, dtype=_FLOAT_TYPES, order="C")
-        check_classification_targets(labels)
+        with warnings.catch_warnings():  # One label per class is no sign of a regression problem here.
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {self.classes_[0]!r}; a classifier needs two or more")
-        weights, intercepts = self._solve(features, codes, len(self.classes_))
+        return features, codes
+
+    def _keep(self, weights: Floats, intercepts: Floats) -> Self:
         if len(self.classes_) == 2:
             weights, intercepts = np.diff(weights, axis=0), np.diff(intercepts)
         self.coef_: Floats = weights
@@ -55,6 +69,9 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         parameters = {name: float(value) if is_number(value) else value for name, value in self.get_params().items()}
         return {"class": type(self).__name__, "version": self.version, "parameters": parameters}
 
+    def input_transform(self) -> InputTransform:
+        return InputTransform()
+
     def absorb_scaling(self, offset: Floats, factor: Floats) -> None:
         """Make a head fitted on `(x - offset) * factor` take x itself."""
         self.coef_ = self.coef_.astype(np.float64) * factor
@@ -63,12 +80,8 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def class_scores(self, X: ArrayLike) -> Floats:
         """A column per class, even for two."""
         check_is_fitted(self)
-        features = self._as_inputs(validate_data(self, X, dtype=_FLOAT_TYPES, reset=False))
-        scores: Floats = features @ self.coef_.T.astype(features.dtype) + self.intercept_.astype(np.float64)
-        return np.hstack([np.zeros_like(scores), scores]) if len(self.classes_) == 2 else scores
-
-    def _as_inputs(self, features: Floats) -> Floats:
-        return features
+        features = self.input_transform()(validate_data(self, X, dtype=_FLOAT_TYPES, reset=False))
+        return class_scores(features, self.coef_, self.intercept_)
 
     def decision_function(self, X: ArrayLike) -> Floats:
         scores = self.class_scores(X)
@@ -93,6 +106,16 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _check_positive(self, name: str) -> None:
         self._check(name, is_number(value := getattr(self, name)) and value > 0, "a number above 0")
+
+
+def linear_scores(inputs: Floats, weights: Floats, intercepts: Floats) -> Floats:
+    """The product in the precision of the inputs, and the sum in float64."""
+    return inputs @ weights.T.astype(inputs.dtype) + intercepts.astype(np.float64)
+
+
+def class_scores(inputs: Floats, coef: Floats, intercept: Floats) -> Floats:
+    scores = linear_scores(inputs, coef, intercept)
+    return np.hstack([np.zeros_like(scores), scores]) if len(intercept) == 1 else scores
 
 
 def is_number(value: Any) -> bool:

@@ -18,9 +18,9 @@ class LogisticObjective:
     `point`, so a search along a line does not touch the features.
     """
 
-    def __init__(self, centred: Floats, codes: Integers, class_count: int, strength: float) -> None:
+    def __init__(self, centred: Floats, codes: Integers, class_count: int) -> None:
         rows, width = centred.shape
-        self.features, self.strength = centred, strength
+        self.features = centred
         self.own = (codes, np.arange(rows))
         block_rows = _UNPACKED_PRODUCT // (class_count * width)
         self.block_rows = block_rows if class_count <= _FEW_CLASSES and block_rows >= _LEAST_BLOCK_ROWS else rows
@@ -31,6 +31,11 @@ class LogisticObjective:
         log_shares = np.log(np.bincount(codes))
         self.point[:, -1] = log_shares - log_shares.mean()
         self.margins = self.point[:, -1:] - self.point[codes, -1]
+
+    def begin(self, strength: float) -> None:
+        """Take a new C, from the current point."""
+        self.strength = strength
+        self.iteration = min(self.iteration, 2)
         self.value, self.residuals = self._evaluate(self.point, self.margins)
 
     def _blocks(self) -> list[slice]:

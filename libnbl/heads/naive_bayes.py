@@ -6,6 +6,7 @@ import numpy as np
 
 from libnbl.arrays import Floats, Integers
 from libnbl.heads.linear import LinearHead, Scaling, is_number
+from libnbl.heads.transform import InputTransform
 
 PAPER_VARIANCE_FLOOR = 1e-9
 _BLOCK_VALUES = 1 << 18
@@ -32,6 +33,8 @@ class NaiveBayes(LinearHead):
     scaling : "min-max", "standard" or "none"
         What a learning curve does to the features first.
     """
+
+    cost = 0.0
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class NaiveBayes(LinearHead):
         self.class_prior_ = counts / len(codes)
         if self.distribution == "bernoulli":
             self.thresholds_: Floats = np.full(features.shape[1], self.threshold, features.dtype)
-        self.means_, self.variances_ = class_moments(self._as_inputs(features), codes, class_count)
+        self.means_, self.variances_ = class_moments(self.input_transform()(features), codes, class_count)
         weights, offsets = self._bernoulli(counts) if self.distribution == "bernoulli" else self._gaussian(counts)
         return weights, offsets + np.log(self.class_prior_)
 
@@ -88,10 +91,8 @@ class NaiveBayes(LinearHead):
         log_on, log_off = (np.log((count + self.alpha) / (rows + 2 * self.alpha)) for count in (on, rows - on))
         return log_on - log_off, log_off.sum(axis=1)
 
-    def _as_inputs(self, features: Floats) -> Floats:
-        if self.distribution == "bernoulli":
-            return (features > self.thresholds_).astype(features.dtype)
-        return features
+    def input_transform(self) -> InputTransform:
+        return InputTransform(thresholds=self.thresholds_ if self.distribution == "bernoulli" else None)
 
     def absorb_scaling(self, offset: Floats, factor: Floats) -> None:
         if self.distribution == "bernoulli":

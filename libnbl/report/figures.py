@@ -1,6 +1,5 @@
 """The figures, drawn without pyplot so that no window or global state is involved."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from libnbl.analysis.curves import Curve
 from libnbl.analysis.intervals import Estimate
 from libnbl.curves.fitting import NO_BACKBONE
-from libnbl.hashing import digest_values
+from libnbl.files import safe_name
 from libnbl.report.tables import Tables
 
 STYLE: dict[Any, Any] = {
@@ -53,14 +52,14 @@ def drawings(tables: Tables) -> Iterator[Drawing]:
         section = f"Learning curves on {dataset}"
         for backbone, heads in backbones.items():
             figure = _learning_curves(tables, dataset, backbone, heads)
-            yield Drawing(section, _filename("curves", dataset, backbone), f"Test error by labels: {backbone}", figure)
+            yield Drawing(section, safe_name("curves", dataset, backbone), f"Test error by labels: {backbone}", figure)
         if len(backbones) > 1:
             figure = _backbones(tables, dataset)
-            yield Drawing(section, _filename("backbones", dataset), "Backbones at three budgets", figure, True)
+            yield Drawing(section, safe_name("backbones", dataset), "Backbones at three budgets", figure, True)
     for dataset in dict.fromkeys(row["dataset"] for row in tables.diagnosed):
         figure = _distributions([row for row in tables.diagnosed if row["dataset"] == dataset])
         caption = f"{dataset}: histograms over features, and over triples of classes (the paper's Figures 5 to 7)"
-        yield Drawing("Assumption diagnostics", _filename("diagnostics", dataset), caption, figure, True)
+        yield Drawing("Assumption diagnostics", safe_name("diagnostics", dataset), caption, figure, True)
     for classes, heads_growth in tables.growths.items():
         if not any(growth.needed for growth in heads_growth.values()):
             continue
@@ -70,13 +69,7 @@ def drawings(tables: Tables) -> Iterator[Drawing]:
         axes.set(title=f"Gaussian mixture, K = {classes}", xlabel="Features, n", ylabel="Rows needed, m", yscale="log")
         _plain_log_ticks(axes.yaxis)
         caption = f"Rows to come near the Bayes error with {classes} classes"
-        yield Drawing("Simulation", _filename("simulation", f"k{classes}"), caption, figure)
-
-
-def _filename(kind: str, *names: str) -> str:
-    """Safe on any file system; the digest keeps apart names that reduce to the same letters."""
-    words = [re.sub(r"[^a-z0-9]+", "-", name.lower())[-40:].strip("-") for name in names]
-    return "-".join([kind, *filter(None, words), digest_values(names)[:6]])
+        yield Drawing("Simulation", safe_name("simulation", f"k{classes}"), caption, figure)
 
 
 def _short(name: str, width: int = 42) -> str:
@@ -116,6 +109,10 @@ def _learning_curves(tables: Tables, dataset: str, backbone: str, heads: dict[st
         :, 0
     ]
     _series(panels[0], {head: {m: errors.rate() for m, errors in curve.items()} for head, curve in heads.items()}, 100)
+    outlook, (chosen, chosen_head) = tables.forecasts[dataset], tables.final_order(dataset)[0]
+    if backbone == chosen and not isinstance(outlook, str):
+        ahead = {round(outlook.m * times): outlook.error_at(times) for times in (1, 1.5, 2, 3, 4)}
+        _band(panels[0], ahead, 100, _look(list(heads).index(chosen_head)) | {"marker": "", "linestyle": "--"})
     title = "\n".join(_short(name) for name in (backbone, dataset) if name != NO_BACKBONE)
     panels[0].set(title=title, ylabel="Test error (%)", ylim=(0, None))
     panels[-1].set_xlabel("Labels, m")

@@ -1,39 +1,64 @@
 """What a study found, in plain sentences."""
 
 from collections.abc import Iterator
+from math import inf
 
 import pyarrow.compute as pc
 
+from libnbl.analysis.advice import error_of_choosing
+from libnbl.analysis.curves import Curve
+from libnbl.analysis.forecast import FARTHEST
 from libnbl.curves.fitting import NO_BACKBONE
 from libnbl.errors import some
-from libnbl.report.formats import percent, rounded, size_range
+from libnbl.report.formats import candidate_name, in_percent, rounded, size_range
 from libnbl.report.tables import Tables
 
 _MOST_CASES_TOLD = 4
 
 
 def findings(tables: Tables) -> list[str]:
-    return [*_best(tables), *_ranking(tables), *_regimes(tables), *_growth(tables), *_caveats(tables)]
+    return [*_advice(tables), *_ranking(tables), *_regimes(tables), *_growth(tables), *_caveats(tables)]
 
 
 def _case(dataset: str, backbone: str) -> str:
     return dataset if backbone == NO_BACKBONE else f"{backbone} on {dataset}"
 
 
-def _best(tables: Tables) -> Iterator[str]:
-    for dataset, backbones in tables.curves.items():
-        m = max(max(curve) for heads in backbones.values() for curve in heads.values())
-        finals = {
-            head if backbone == NO_BACKBONE else f"{head} on {backbone}": curve[m]
-            for backbone, heads in backbones.items()
-            for head, curve in heads.items()
-            if m in curve
-        }
-        best = min(finals, key=lambda name: finals[name].mean)
-        ties = [name for name in finals if name != best and not (finals[name] - finals[best]).difference().sign]
-        error = percent(finals[best].rate()).replace(" (", " % (", 1)
-        tied = f" That is within noise of {some(ties, 3)}." if ties else ""
-        yield f"With {m:,} labels of {dataset}, the lowest error is {error}, by {best}.{tied}"
+def _advice(tables: Tables) -> Iterator[str]:
+    for dataset, budgets in tables.places.items():
+        m = max(budgets)
+        chosen, *others = budgets[m]
+        ties = [candidate_name(name) for name in others if not budgets[m][name].behind.sign]
+        error = in_percent(error_of_choosing(tables.curves[dataset], m))
+        allowing = ", allowing for its having been chosen on these test rows" if others else ""
+        tied = f" It is tied with {some(ties, 3)}." if ties else ""
+        expected = f"with {m:,} labels, expect an error of {error}{allowing}"
+        yield f"For {dataset}, use {candidate_name(chosen)}: {expected}.{tied}"
+        yield from _outlook(tables, dataset, tables.curves[dataset][chosen[0]][chosen[1]])
+
+
+def _outlook(tables: Tables, dataset: str, curve: Curve) -> Iterator[str]:
+    outlook, target = tables.forecasts[dataset], tables.record["study"]["target_error"]
+    if isinstance(outlook, str):
+        yield f"There is no forecast for more labels: {outlook}."
+    else:
+        ahead = (f"{in_percent(outlook.error_at(times))} with {times * outlook.m:,} labels" for times in (2, 4))
+        yield f"The forecast, with 90 % ranges, is {' and '.join(ahead)}."
+    if target is None:
+        return
+    goal = f"An error of {100 * target:g} %"
+    if enough := [m for m in curve if all(curve[later].mean <= target for later in curve if later >= m)]:
+        yield f"{goal} is reached with {enough[0]:,} labels."
+    elif not isinstance(outlook, str):
+        needed, farthest = outlook.labels_for(target), f"{FARTHEST * outlook.m:,}"
+        low, middle, high = (
+            rounded(count, 2) if count < inf else f"over {farthest}"
+            for count in (needed.low, needed.value, needed.high)
+        )
+        if needed.low == inf:
+            yield f"{goal} is out of reach of this curve up to {farthest} labels; try another backbone."
+        else:
+            yield f"{goal} should take {middle} labels (90 % range: {low} to {high})."
 
 
 def _ranking(tables: Tables) -> Iterator[str]:

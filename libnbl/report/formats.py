@@ -1,12 +1,24 @@
 """Numbers as the report prints them."""
 
+from libnbl.analysis.advice import Candidate
 from libnbl.analysis.intervals import Estimate
+from libnbl.curves.fitting import NO_BACKBONE
 
 BLANK = "\N{EN DASH}"
 
 
 def percent(estimate: Estimate) -> str:
     return f"{100 * estimate.value:.1f} ({100 * estimate.low:.1f} to {100 * estimate.high:.1f})"
+
+
+def in_percent(estimate: Estimate) -> str:
+    """For a sentence."""
+    return percent(estimate).replace(" (", " % (", 1)
+
+
+def candidate_name(candidate: Candidate) -> str:
+    backbone, head = candidate
+    return head if backbone == NO_BACKBONE else f"{head} on {backbone}"
 
 
 def rounded(value: float, digits: int = 3) -> str:

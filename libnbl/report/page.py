@@ -1,18 +1,17 @@
 """`report.html` and `figures/`."""
 
 import base64
-import re
 import warnings
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from libnbl.files import replacing
+from libnbl.files import is_safe_name, replacing
 from libnbl.report.findings import findings
 from libnbl.report.sections import full_grids, page_grids
 from libnbl.report.tables import Tables
 
-_OUR_FIGURE = re.compile(r"(curves|backbones|diagnostics|simulation)-.*[0-9a-f]{6}\.(png|pdf)")
+_KINDS = ("curves", "backbones", "diagnostics", "simulation")
 
 
 def write_report(out: Path, tables: Tables) -> Path:
@@ -38,7 +37,7 @@ def _save_figures(folder: Path, tables: Tables) -> dict[str, list[dict[str, obje
     from libnbl.report.figures import STYLE, drawings
 
     folder.mkdir(exist_ok=True)
-    outdated = {path for path in folder.iterdir() if _OUR_FIGURE.fullmatch(path.name)}
+    outdated = {path for path in folder.iterdir() if is_safe_name(path.stem, *_KINDS)}
     sections: dict[str, list[dict[str, object]]] = {}
     with style.context(STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")

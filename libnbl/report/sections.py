@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 
+import pyarrow.compute as pc
+
+from libnbl.analysis.advice import Place, commonest_mistakes
 from libnbl.analysis.published import DATASETS
 from libnbl.analysis.ranking import Standing
 from libnbl.analysis.regimes import NEAR
-from libnbl.report.formats import BLANK, exponent, percent, rounded, size_range
+from libnbl.report.formats import BLANK, candidate_name, exponent, percent, rounded, size_range
 from libnbl.report.tables import Tables
 
-_SIZES_IN_SUMMARY = 6
+_SIZES_IN_SUMMARY = 7
+_CONFUSIONS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -30,33 +36,77 @@ class Grid:
 
 
 def closing_grids(tables: Tables) -> list[Grid]:
-    return [*(_errors(tables, dataset, full=False) for dataset in tables.curves), *_simulation(tables)]
+    return [*(_errors(tables, dataset) for dataset in tables.curves), *_simulation(tables)]
 
 
 def page_grids(tables: Tables) -> list[Grid]:
-    grids = [*_ranking(tables), *_regimes(tables), *_diagnostics(tables), *closing_grids(tables)]
+    advice = [grid for dataset in tables.curves for grid in (_errors(tables, dataset), _confusions(tables, dataset))]
+    grids = [*advice, *_ranking(tables), *_regimes(tables), *_diagnostics(tables), *_simulation(tables)]
     return [grid.without_blank_columns() for grid in grids if grid.rows]
 
 
 def full_grids(tables: Tables) -> list[Grid]:
-    return [_errors(tables, dataset, full=True) for dataset in tables.curves]
+    return [_budgets(tables, dataset) for dataset in tables.curves]
 
 
-def _errors(tables: Tables, dataset: str, *, full: bool) -> Grid:
-    sizes = tables.record["datasets"][dataset]["sizes"]
-    if not full and len(sizes) > _SIZES_IN_SUMMARY:
+def _errors(tables: Tables, dataset: str) -> Grid:
+    budgets = tables.places[dataset]
+    sizes = list(budgets)
+    if len(sizes) > _SIZES_IN_SUMMARY:
         sizes = [sizes[round(step * (len(sizes) - 1) / (_SIZES_IN_SUMMARY - 1))] for step in range(_SIZES_IN_SUMMARY)]
+    costs = {
+        each["backbone"]: rounded(1000 * each["cost"]["seconds_per_image"], 2)
+        for each in tables.record["feature_sets"]
+        if each["cost"]
+    }
+
+    def cell(place: Place | None) -> str:
+        return f"{'' if place.behind.sign else '* '}{100 * place.error.value:.1f}" if place else BLANK
+
     rows = [
-        [backbone, head]
-        + [
-            BLANK if m not in curve else percent(curve[m].rate()) if full else f"{100 * curve[m].mean:.1f}"
-            for m in sizes
-        ]
-        for backbone, heads in tables.curves[dataset].items()
-        for head, curve in heads.items()
+        [backbone, head, *(cell(budgets[m].get((backbone, head))) for m in sizes), costs.get(backbone, BLANK)]
+        for backbone, head in dict.fromkeys(name for places in reversed(budgets.values()) for name in places)
     ]
-    title = f"Test error (%) on {dataset}, by number of labels{', with intervals' if full else ''}"
-    return Grid(title, ["backbone", "head", *(f"{m:,}" for m in sizes)], rows, 2)
+    header = ["backbone", "head", *(f"{m:,}" for m in sizes), "ms/image"]
+    note = (
+        "* marks the lowest error at each budget, and all that are tied with it. The cost is extraction on one worker."
+    )
+    return Grid(f"Test error (%) on {dataset}, by number of labels", header, rows, 2, note).without_blank_columns()
+
+
+def _budgets(tables: Tables, dataset: str) -> Grid:
+    rows = [
+        [
+            f"{m:,}",
+            *name,
+            str(rank),
+            percent(place.error),
+            f"{'' if place.behind.sign else 'tied: '}{percent(place.behind)}" if rank > 1 else BLANK,
+        ]
+        for m, places in tables.places[dataset].items()
+        for rank, (name, place) in enumerate(places.items(), 1)
+    ]
+    header = ["labels", "backbone", "head", "rank", "error (%)", "points behind the first"]
+    return Grid(f"The ranking at every budget on {dataset}, with intervals", header, rows, 3)
+
+
+def _confusions(tables: Tables, dataset: str) -> Grid:
+    (backbone, head), data = tables.final_order(dataset)[0], tables.record["datasets"][dataset]
+    cell = {"dataset": dataset, "backbone": backbone, "head": head, "m": max(tables.places[dataset])}
+    fits = tables.correctness.filter(reduce(and_, (pc.field(name) == value for name, value in cell.items())))
+    rows = [
+        [
+            data["classes"][truth],
+            data["classes"][predicted],
+            rounded(count),
+            f"{100 * count / data['test_rows_by_class'][truth]:.0f}",
+        ]
+        for truth, predicted, count in commonest_mistakes(fits["confusions"].to_pylist())[:_CONFUSIONS_SHOWN]
+    ]
+    note = f"By {candidate_name((backbone, head))} with {cell['m']:,} labels, in the mean over seeds."
+    return Grid(
+        f"The most confused classes of {dataset}", ["class", "taken for", "test rows", "% of the class"], rows, 2, note
+    )
 
 
 def _ranking(tables: Tables) -> Iterator[Grid]:

@@ -9,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from libnbl.analysis.advice import Candidate, Place, places_by_budget
 from libnbl.analysis.curves import Curves, curves_of
+from libnbl.analysis.forecast import Forecast, forecast
 from libnbl.analysis.growth import Growth, growths
 from libnbl.analysis.published import DATASETS, PUBLISHED, Published
 from libnbl.analysis.ranking import Standing, rank_backbones
@@ -45,6 +47,7 @@ class Tables:
 
         record = self.record | {
             "study": self.record["study"] | {"datasets": [spec | {"label": short[spec["label"]]} for spec in specs]},
+            "feature_sets": [each | {"dataset": short[each["dataset"]]} for each in self.record["feature_sets"]],
             "datasets": {short[label]: data for label, data in self.record["datasets"].items()},
         }
         results, correctness, diagnostics = map(renamed, (self.results, self.correctness, self.diagnostics))
@@ -58,13 +61,14 @@ class Tables:
 
     @cached_property
     def rivals(self) -> dict[str, str]:
-        """The labels of the study's first nb and first lr."""
-        return {head["name"]: head["label"] for head in reversed(self.record["study"]["heads"])}
+        """The labels of the study's first nb, and of its first lr or else lr-cv."""
+        labels = {head["name"]: head["label"] for head in reversed(self.record["study"]["heads"])}
+        return {"nb": labels.get("nb", ""), "lr": labels.get("lr", labels.get("lr-cv", ""))}
 
     @cached_property
     def regimes(self) -> dict[tuple[str, str], Regimes]:
         """By dataset and backbone."""
-        nb, lr = self.rivals.get("nb", ""), self.rivals.get("lr", "")
+        nb, lr = self.rivals.values()
         return {
             (dataset, backbone): found
             for dataset, backbones in self.curves.items()
@@ -75,6 +79,25 @@ class Tables:
     @cached_property
     def ranking(self) -> tuple[dict[str, float], dict[str, dict[str, Standing]]]:
         return rank_backbones(self.curves)
+
+    @cached_property
+    def places(self) -> dict[str, dict[int, dict[Candidate, Place]]]:
+        """By dataset and size, best first."""
+        return {dataset: places_by_budget(backbones) for dataset, backbones in self.curves.items()}
+
+    def final_order(self, dataset: str) -> list[Candidate]:
+        """At the largest size; the first is the chosen one."""
+        budgets = self.places.get(dataset, {})
+        return list(budgets[max(budgets)]) if budgets else []
+
+    @cached_property
+    def forecasts(self) -> dict[str, Forecast | str]:
+        """By dataset, for the chosen backbone and head."""
+        return {
+            dataset: forecast(backbones[backbone][head], len(self.record["datasets"][dataset]["classes"]))
+            for dataset, backbones in self.curves.items()
+            for backbone, head in self.final_order(dataset)[:1]
+        }
 
     @cached_property
     def growths(self) -> dict[int, dict[str, Growth]]:
@@ -96,6 +119,10 @@ class Tables:
     def problems(self) -> list[str]:
         """What the study asked for and does not have."""
         problems = [f"Backbone {label} was not run: {why}." for label, why in self.record["missing_backbones"].items()]
+        problems += [
+            "No head was saved for {head} / {backbone} / {dataset}: {failure}".format_map(entry)
+            for entry in self.record["unsaved_heads"]
+        ]
         for what, table, names in (
             ("fits", self.results, ["head", "backbone", "dataset"]),
             ("diagnostics", self.diagnostics, ["backbone", "dataset"]),

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from libnbl.errors import InputError, without_secrets
+from libnbl.errors import InputError, some, without_secrets
 from libnbl.report.findings import findings
 from libnbl.report.page import write_report
 from libnbl.report.sections import closing_grids
@@ -13,9 +13,10 @@ from libnbl.study.config import Study
 from libnbl.study.display import Display
 from libnbl.study.execution import Execution
 from libnbl.study.local_store import DATABASE
-from libnbl.study.outputs import artifacts, collect, read_outputs, write_outputs
+from libnbl.study.outputs import artifacts, collect, read_outputs, read_record, save_heads, write_outputs
 from libnbl.study.placement import Placement
 from libnbl.study.plan import make_plan
+from libnbl.study.prediction import Predictor, find_head, write_predictions
 from libnbl.study.preflight import check_nodes
 from libnbl.study.splits import record_sides
 from libnbl.study.store import Shelf
@@ -58,12 +59,15 @@ def run(study: Study, placement: Placement) -> int:
             Execution(plan, cluster, tracker, display).run()
     tracker.start()
     tables = collect(plan)
+    save_heads(plan, tables)
     write_outputs(out, tables)
     page = write_report(out, tables)
     _summarise(display, tables.for_reading)
     display.say(f"Report: {page}")
+    if tables.record["saved_heads"]:
+        display.say(f"To label new data: nbl predict {shlex.quote(str(out))} INPUT --output labels.csv")
 
-    if problem := tracker.finish(all_runs(tables, artifacts(out))):
+    if problem := tracker.finish(all_runs(tables, out, artifacts(out))):
         display.say(f"MLflow is not up to date ({problem}); the same command fills it in")
     elif placement.tracking_uri:
         display.say(f"MLflow: experiment {study.name} at {without_secrets(placement.tracking_uri)}")
@@ -80,12 +84,25 @@ def report(out: Path) -> int:
     return 0
 
 
+def predict(out: Path, source: str, output: Path, dataset: str | None, backbone: str | None, head: str | None) -> int:
+    if output.is_dir() or output.resolve() == Path(source.removeprefix("features:")).resolve():
+        raise InputError(f"--output {output} must be a file, and not the input")
+    say, entry = Display().say, find_head(read_record(out), dataset, backbone, head)
+    predictor = Predictor(out / entry["file"])
+    count = write_predictions(predictor, source, output)
+    say(f"Labelled {count:,} rows with {entry['head']} on {entry['backbone']}: {output}")
+    if predictor.unreadable:
+        causes = [f"{name} ({cause})" for name, cause in predictor.unreadable.items()]
+        say(f"{len(causes):,} images cannot be read, and have no label: {some(causes, 20)}")
+    return 1 if predictor.unreadable else 0
+
+
 def ui(out: Path, port: int | None) -> int:
     out = out.absolute()
     if not (out / DATABASE).exists():
         tables = read_outputs(out)
         tracker = Tracker(None, out, tables.record["study"]["name"])
-        if problem := tracker.finish(all_runs(tables, artifacts(out))):
+        if problem := tracker.finish(all_runs(tables, out, artifacts(out))):
             raise InputError(f"cannot build {out / DATABASE}: {problem}")
     return serve(out, port, Display().say)
 

@@ -1,5 +1,6 @@
 """What to compute: a study, as frozen models that refuse unknown keys."""
 
+import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
@@ -76,6 +77,10 @@ class Study(Model):
     preprocessing: PreprocessingName = "native"
     precision: Precision | Literal["auto"] = "auto"
     skip_unreadable: bool = False
+    evaluation: Literal["auto", "holdout", "cross-validation"] = "auto"
+    group_column: str | None = None
+    group_pattern: re.Pattern[str] | None = None
+    target_error: float | None = Field(None, gt=0, lt=1)
     profiles: tuple[Profile, ...] = ()
     overrides: tuple[Override, ...] = ()
     simulation: Simulation | None = None
@@ -88,6 +93,8 @@ class Study(Model):
             raise InputError("give sizes or shots, not both")
         if not self.datasets and not self.simulation:
             raise InputError("there is no dataset; give --dataset, or datasets in the study file")
+        if self.simulation and self.uses_pool:
+            raise InputError("the simulation has no unlabelled pool for semi or auto")
         for kind in ("datasets", "backbones", "heads"):
             for label, count in Counter(entry.label for entry in getattr(self, kind)).items():
                 if count > 1:
@@ -110,6 +117,10 @@ class Study(Model):
             ):
                 parameters |= override.model_extra or {}
         return make_head(head.name, parameters)
+
+    @property
+    def uses_pool(self) -> bool:
+        return any(self.make_head(head).uses_pool for head in self.heads)
 
     def profile_for(self, class_count: int) -> Profile | None:
         return min(self.profiles, key=lambda profile: abs(profile.classes - class_count), default=None)

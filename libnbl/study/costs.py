@@ -1,6 +1,7 @@
 """Rough costs on one core, to order and batch tasks and to give an early estimate."""
 
 from libnbl.backbones import Backbone
+from libnbl.heads.calibrated import CalibratedHead
 from libnbl.heads.linear import LinearHead
 from libnbl.heads.naive_bayes import NaiveBayes
 from libnbl.study.data import StudyData
@@ -11,19 +12,22 @@ _SECONDS_PER_VALUE = 4e-9  # To gather and scale one feature of one row.
 _MULTIPLIES_PER_SECOND = 4e10
 _LEAST_COLUMNS = 24  # A product with fewer columns takes as long: it waits on memory.
 _ITERATIONS = 20
+_SECONDS_PER_POOL_ROW = 4e-5
 _TORCH_MEMORY = 700 << 20
 
 
-def fit_seconds(head: LinearHead, m: int, width: int, classes: int, test_rows: int) -> float:
-    passes = 0 if isinstance(head, NaiveBayes) else 2 * _ITERATIONS
+def fit_seconds(head: LinearHead, m: int, width: int, classes: int, test_rows: int, pool_rows: int = 0) -> float:
+    passes = 2 * _ITERATIONS * head.cost
     multiplies = (passes * m + test_rows) * width * max(classes, _LEAST_COLUMNS)
-    return _SECONDS_PER_CALL * (1 + passes / 20) + m * width * _SECONDS_PER_VALUE + multiplies / _MULTIPLIES_PER_SECOND
+    overhead = _SECONDS_PER_CALL * (1 + passes / 40) + m * width * _SECONDS_PER_VALUE
+    return overhead + multiplies / _MULTIPLIES_PER_SECOND + head.uses_pool * pool_rows * _SECONDS_PER_POOL_ROW
 
 
-def fit_memory(data: StudyData, m: int, width: int) -> int:
+def fit_memory(head: LinearHead, data: StudyData, m: int, width: int) -> int:
     """Bytes: the subset and its centred copy, the logits, and the optimiser's history."""
-    classes = len(data.sampler.classes)
-    return 4 * (2 * m * width + 6 * (m + len(data.test_codes)) * classes + 30 * width * classes)
+    classes = len(data.classes)
+    copies = 8 if isinstance(head, CalibratedHead) else 2  # Each inner fold keeps its own.
+    return 4 * (copies * m * width + 6 * (m + len(data.design.test_codes)) * classes + 30 * width * classes)
 
 
 def network_memory(backbone: Backbone | None) -> int:

@@ -1,8 +1,10 @@
 """A dataset made ready for a study: split, put in a fixed order, and given its subsets."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 
 import numpy as np
 import pyarrow as pa
@@ -10,28 +12,35 @@ import pyarrow.compute as pc
 
 from libnbl.arrays import Array, Integers
 from libnbl.curves.classes import number_classes
+from libnbl.curves.design import FOLDS, CrossValidation, Holdout, Split
 from libnbl.curves.subsets import Sampler
 from libnbl.datasets import Dataset
-from libnbl.datasets.split import split_by_class
+from libnbl.datasets.split import inseparable, split_by_class
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_bytes, digest_values
 from libnbl.study.config import DatasetSpec, Study
 
 _MOST_NAMES_LISTED = 200
+# Up to here, a fifth of the rows is too small a test set to rank anything.
+_MOST_ROWS_TO_CROSS_VALIDATE = 1000
+_MOST_ROWS_IN_FOLDS = 100_000
 
 
 @dataclass(frozen=True)
 class StudyData:
-    """`rows` has the training rows and then the test rows, each in the order of their content.
+    """`rows` has the training rows, the test rows, and the unlabelled ones that a head will use.
 
-    So nothing downstream depends on file names, on row order or on what the classes are called.
+    Each part is in the order of its content, so nothing downstream depends on file names, on row order or on
+    what the classes are called. Under cross-validation all labelled rows are training rows. `pooled` is those
+    that a held-out design's pool may have.
     """
 
     spec: DatasetSpec
     source: Dataset
     rows: pa.Table
-    sampler: Sampler
-    test_codes: Integers
+    design: Holdout
+    held_out_codes: Integers
+    pooled: Integers | None
     sizes: list[int]
     seeds: int
     profile: str | None
@@ -39,15 +48,27 @@ class StudyData:
     notes: list[str]
 
     @property
+    def classes(self) -> list[str]:
+        return list(map(str, self.design.sampler.classes))
+
+    @property
     def train_count(self) -> int:
-        return len(self.sampler.codes)
+        return len(self.design.sampler.codes)
+
+    @property
+    def folds(self) -> int:
+        return len(self.design.splits(0))
+
+    @property
+    def labelled(self) -> pa.Table:
+        return self.rows.slice(0, self.train_count + len(self.held_out_codes))
 
     @cached_property
     def _fingerprints(self) -> Array:
-        """Per row, its content's digest and its label's."""
-        of_class = np.array([digest_values(name) for name in self.sampler.classes], "S16")
-        codes = np.concatenate([self.sampler.codes, self.test_codes])
-        return np.column_stack([_id_words(self.rows), of_class[codes].view(np.uint64).reshape(-1, 2)])
+        """Per labelled row, its content's digest and its label's."""
+        of_class = np.array([digest_values(name) for name in self.classes], "S16")
+        codes = np.concatenate([self.design.sampler.codes, self.held_out_codes])
+        return np.column_stack([_id_words(self.labelled), of_class[codes].view(np.uint64).reshape(-1, 2)])
 
     def _digest_of(self, rows: Integers | slice) -> str:
         return digest_bytes(self._fingerprints[rows].tobytes())
@@ -55,8 +76,14 @@ class StudyData:
     @cached_property
     def subset_digests(self) -> dict[tuple[int, int], str]:
         """By size and seed."""
+
+        def digest(split: Split, m: int, seed: int) -> str:
+            return self._digest_of(split.subset(m, seed)) + ("" if split.test is None else self._digest_of(split.test))
+
         return {
-            (m, seed): self._digest_of(self.sampler.subset(m, seed)) for seed in range(self.seeds) for m in self.sizes
+            (m, seed): "".join(digest(split, m, seed) for split in self.design.splits(seed))
+            for seed in range(self.seeds)
+            for m in self.sizes
         }
 
     @cached_property
@@ -67,9 +94,16 @@ class StudyData:
     def test_digest(self) -> str:
         return self._digest_of(slice(self.train_count, None))
 
-    @property
+    @cached_property
+    def pool_digest(self) -> str:
+        words = _id_words(self.rows)
+        training = words[: self.train_count] if self.pooled is None else words[self.pooled]
+        return digest_bytes(np.concatenate([training, words[len(self.labelled) :]]).tobytes())
+
+    @cached_property
     def digest(self) -> str:
-        return digest_values(self.train_digest, self.test_digest)
+        folds = self.design.units.tolist() if isinstance(self.design, CrossValidation) else None
+        return digest_values(self.train_digest, self.test_digest, folds)
 
 
 def prepare(
@@ -85,36 +119,96 @@ def _prepare(
     spec: DatasetSpec, source: Dataset, study: Study, earlier_sides: Mapping[str, bool], unreadable: Mapping[str, str]
 ) -> StudyData:
     notes = list(source.notes)
-    rows = source.rows.filter(source.rows["label"].is_valid())
-    if unlabelled := len(source.rows) - len(rows):
-        notes.append(f"Rows with no label, which are not used: {unlabelled:,}.")
-    own_split = not pc.any(rows["test"]).as_py()
-    if own_split:
-        sides = split_by_class(rows["id"].to_pylist(), rows["label"].to_pylist(), earlier_sides)
-        rows = rows.drop_columns("test").append_column("test", pa.array(sides, pa.bool_()))
-        share = sum(sides) / max(1, len(sides))
-        notes.append(f"No split was given, so a seeded, stratified {share:.0%} is held out for testing.")
+    rows = _with_units(source.rows, study.group_pattern, notes)
+    rows, unlabelled = rows.filter(rows["label"].is_valid()), rows.filter(rows["label"].is_null())
+    is_given, is_few = pc.any(rows["test"]).as_py(), len(rows) <= _MOST_ROWS_TO_CROSS_VALIDATE
+    in_folds = not is_given and (is_few if study.evaluation == "auto" else study.evaluation == "cross-validation")
+    if in_folds and len(rows) > _MOST_ROWS_IN_FOLDS:
+        raise InputError(f"cross-validation has a limit of {_MOST_ROWS_IN_FOLDS:,} rows; leave evaluation at auto")
+    if in_folds:
+        notes.append(f"No split was given, so each seed is one repeat of stratified {FOLDS}-fold cross-validation.")
+    elif not is_given:
+        rows = _with_own_split(rows, earlier_sides, notes)
+    if not study.uses_pool and len(unlabelled):
+        notes.append(f"Rows with no label, which only semi and auto use: {len(unlabelled):,}.")
     # After the split, so that it is the same before and after these are found.
+    rows = pa.concat_tables([rows, unlabelled.slice(0, None if study.uses_pool else 0)])
     rows = _without_unreadable(rows, unreadable, study.skip_unreadable, notes)
-    rows = rows.sort_by([("test", "ascending"), ("id", "ascending"), ("label", "ascending")])
-    train, test = rows.filter(pc.invert(rows["test"])), rows.filter(rows["test"])
-    if shared := pc.sum(pc.is_in(test["id"], train["id"])).as_py():
-        notes.append(f"Test rows that are identical to a training row, which flatters the error: {shared:,}.")
+    rows = rows.sort_by([("id", "ascending"), ("label", "ascending")])
+    has_label = pc.field("label").is_valid()
+    train, test = rows.filter(has_label & ~pc.field("test")), rows.filter(has_label & pc.field("test"))
+    if not in_folds and not len(test):
+        raise InputError("there are no test rows; a class needs two different rows or groups to give one")
+    _note_overlap(train, test, notes)
+    scored = (train if in_folds else test)["unit"].combine_chunks()
+    unlabelled = rows.filter(~has_label & ~pc.field("unit").isin(scored))
+    if len(unlabelled):
+        notes.append(f"Unlabelled rows in the pool: {len(unlabelled):,}.")
 
     classes, train_codes, test_codes = number_classes(train["label"].to_pylist(), test["label"].to_pylist())
-    if untested := [repr(classes[code]) for code in np.setdiff1d(train_codes, test_codes)]:
-        notes.append(f"Classes with no test rows: {some(untested)}.")
     sizes = spec.sizes or study.sizes
     shots = None if sizes else study.shots
     sampler = Sampler(train_codes, _row_keys(train), classes, study.sampling, equal_classes=bool(shots))
+    design = (
+        CrossValidation(sampler, train["unit"].to_numpy().astype("S")) if in_folds else Holdout(sampler, test_codes)
+    )
+    if untested := [repr(classes[code]) for code in np.setdiff1d(train_codes, design.test_codes)]:
+        notes.append(f"Classes with no test rows: {some(untested)}.")
     profile = study.profile_for(len(classes))
     if profile and not (sizes or shots):
-        grid = sampler.cut_to_fit(profile.sizes, study.seeds)
+        grid = design.cut_to_fit(profile.sizes, study.seeds)
     else:
-        grid = sampler.grid(sizes, shots, study.seeds)
+        grid = design.grid(sizes, shots, study.seeds)
     return StudyData(
-        spec, source, rows, sampler, test_codes, grid, study.seeds, profile.name if profile else None, own_split, notes
+        spec,
+        source,
+        rows=pa.concat_tables([train, test, unlabelled]),
+        design=design,
+        held_out_codes=test_codes,
+        pooled=None if in_folds else np.flatnonzero(pc.invert(pc.is_in(train["unit"], scored))),
+        sizes=grid,
+        seeds=study.seeds,
+        profile=profile.name if profile else None,
+        own_split=not is_given and not in_folds,
+        notes=notes,
     )
+
+
+def _with_units(rows: pa.Table, pattern: re.Pattern[str] | None, notes: list[str]) -> pa.Table:
+    """Adds `unit`, which is the same for rows that no split may separate."""
+    groups = rows["group"].to_pylist()
+    if pattern:
+        names = rows["name"].to_pylist()
+        matches = [pattern.search(PurePosixPath(name).name) or pattern.search(name) for name in names]
+        labelled = rows["label"].is_valid().to_pylist()
+        if strays := [
+            name for name, match, is_used in zip(names, matches, labelled, strict=True) if is_used and not match
+        ]:
+            raise InputError(f"group_pattern {pattern.pattern} does not match {some(strays)}")
+        groups = [match and match[1 if pattern.groups else 0] for match in matches]
+    if distinct := len(set(groups) - {None}):
+        notes.append(f"Groups, each of which a split of ours keeps on one side: {distinct:,}.")
+    return rows.append_column("unit", pa.array(inseparable(rows["id"].to_pylist(), groups), pa.string()))
+
+
+def _with_own_split(rows: pa.Table, earlier_sides: Mapping[str, bool], notes: list[str]) -> pa.Table:
+    units = rows["unit"].to_pylist()
+    earlier: dict[str, bool] = {}
+    for row_id, unit in zip(rows["id"].to_pylist(), units, strict=True):
+        if row_id in earlier_sides:  # A new group that joins both sides goes to training.
+            earlier[unit] = earlier.get(unit, True) and earlier_sides[row_id]
+    sides = split_by_class(units, rows["label"].to_pylist(), earlier)
+    share = sum(sides) / max(1, len(sides))
+    notes.append(f"No split was given, so a seeded, stratified {share:.0%} is held out for testing.")
+    return rows.set_column(rows.column_names.index("test"), "test", pa.array(sides, pa.bool_()))
+
+
+def _note_overlap(train: pa.Table, test: pa.Table, notes: list[str]) -> None:
+    identical, linked = (pc.sum(pc.is_in(test[name], train[name]), min_count=0).as_py() for name in ("id", "unit"))
+    if identical:
+        notes.append(f"Test rows that are identical to a training row, which flatters the error: {identical:,}.")
+    if linked > identical:
+        notes.append(f"Test rows whose group also has training rows, which flatters the error: {linked - identical:,}.")
 
 
 def _without_unreadable(rows: pa.Table, causes: Mapping[str, str], skip: bool, notes: list[str]) -> pa.Table:

@@ -38,7 +38,7 @@ class Display:
             Column(name, justify="left" if place < grid.text_columns else "right", overflow="fold")
             for place, name in enumerate(grid.header)
         ]
-        table = Table(*columns, title=grid.title, title_justify="left")
+        table = Table(*columns, title=grid.title, title_justify="left", caption=grid.note, caption_justify="left")
         for row in grid.rows:
             table.add_row(*row)
         self.console.print(table)
@@ -47,9 +47,10 @@ class Display:
         for label, instructions in plan.to_download.items():
             self.say(f"{label}: a run will {instructions}")
         for label, data in plan.datasets.items():
+            kind = "labelled" if data.folds > 1 else f"training and {len(data.held_out_codes):,} test"
             self.say(
-                f"{label}: {data.train_count:,} training and {len(data.test_codes):,} test rows, "
-                f"{len(data.sampler.classes)} classes ({some(data.sampler.classes, 3)}); m = {some(data.sizes, 20)}"
+                f"{label}: {data.train_count:,} {kind} rows, "
+                f"{len(data.classes)} classes ({some(data.classes, 3)}); m = {some(data.sizes, 20)}"
             )
             for note in data.notes:
                 self.say(f"  {note}")

@@ -55,7 +55,8 @@ class _Job:
 
     def fit_seconds(self, fit: fits.Fit) -> float:
         data = self.features.data
-        return costs.fit_seconds(fit.head, fit.m, self.width, len(data.sampler.classes), len(data.test_codes))
+        shape = (len(data.classes), len(data.design.test_codes), len(data.rows))
+        return data.folds * costs.fit_seconds(fit.head, fit.m, self.width, *shape)
 
 
 class Execution:
@@ -85,7 +86,6 @@ class Execution:
             if job.features.precision is None:
                 job.features.precision = found.precision
                 job.features.read_cache()
-            self.plan.devices.add(found.device)
             self.display.probed(job.features, found)
 
         shards = [job.features.shard(job.features.probe_rows()) for job in jobs]
@@ -156,21 +156,21 @@ class Execution:
             job = self.extracted.popleft()
             self.shared_bytes += job.size
             features, data = job.features, job.features.data
-            if (ready := data.source.features) is not None:
-                shared = fits.Shared.of(ready[data.rows["position"].to_numpy()], data.sampler, data.test_codes)
-                self._fit(job, self.cluster.share(shared))
-                continue
-            self.cluster.submit(
-                Task(
-                    fits.assemble,
-                    (features.store, features.precision, data.rows["id"], data.sampler, data.test_codes),
-                    partial(self._fit, job),
-                    partial(self._repair, job),
-                    stage=_BEFORE_THE_FITS,
-                    memory=job.size,
-                    stays_remote=True,
-                )
+            task = partial(
+                Task,
+                then=partial(self._fit, job),
+                otherwise=partial(self._repair, job),
+                stage=_BEFORE_THE_FITS,
+                memory=2 * job.size,
+                stays_remote=True,
             )
+            if (ready := data.source.features) is not None:
+                matrix = self.cluster.share(ready[data.rows["position"].to_numpy()])
+                self.cluster.submit(task(fits.arrange, (matrix, features.layout())))
+            else:
+                self.cluster.submit(
+                    task(fits.assemble, (features.store, features.precision, data.rows["id"], features.layout()))
+                )
 
     def _repair(self, job: _Job, error: BaseException) -> None:
         job.repairs += 1
@@ -189,6 +189,8 @@ class Execution:
         job.tasks_left = 1  # This call, so that a feature set with nothing to fit is released too.
         for batch in self._batches(job):
             self._submit_fits(job, shared, batch)
+        for label in features.unsaved:
+            self._save_head(job, shared, label)
         if features.needs_diagnostics:
             job.tasks_left += 1
             self.cluster.submit(
@@ -196,7 +198,7 @@ class Execution:
                     fits.run_diagnostics,
                     (shared, features.diagnostics_shelf),
                     partial(self._diagnosed, job),
-                    lambda error: self._diagnosed(job, failed(error)),
+                    lambda error: self._diagnosed(job, _outcome_of(error)),
                     seconds=_SECONDS_PER_BATCH,
                     memory=2 * job.size,
                 )
@@ -241,7 +243,7 @@ class Execution:
                 lost,
                 # Batches are all about as long, and in the order given they finish one curve after another.
                 seconds=job.fit_seconds(batch[0]) if len(batch) == 1 else 0,
-                memory=costs.fit_memory(job.features.data, max(fit.m for fit in batch), job.width),
+                memory=max(costs.fit_memory(fit.head, job.features.data, fit.m, job.width) for fit in batch),
             )
         )
 
@@ -255,6 +257,23 @@ class Execution:
             rows = [row for head, seed in whole for row in features.results(head, seed)]
             self.tracker.log(feature_set_runs(features.record(), rows, self.plan.study.seeds))
         self._task_done(job)
+
+    def _save_head(self, job: _Job, shared: Any, label: str) -> None:
+        features, head, rows = job.features, job.features.heads[label], len(job.features.data.labelled)
+
+        def saved(_: None) -> None:
+            del features.unsaved[label]
+            self._task_done(job)
+
+        def lost(error: BaseException) -> None:
+            features.unsaved[label] = _outcome_of(error)["failure"]
+            self._task_done(job)
+
+        job.tasks_left += 1
+        arguments = (shared, head, features.head_shelf, features.head_keys[label])
+        seconds = job.fit_seconds(fits.Fit("", head, rows, 0)) / features.data.folds
+        memory = costs.fit_memory(head, features.data, rows, job.width)
+        self.cluster.submit(Task(fits.run_final_fit, arguments, saved, lost, seconds=seconds, memory=memory))
 
     def _diagnosed(self, job: _Job, outcome: Outcome) -> None:
         job.features.diagnostics = outcome
@@ -271,12 +290,16 @@ class Execution:
             self.plan.found[search.key] = outcome
             self.display.advance("Simulating", 1)
 
-        def lost(error: BaseException) -> None:
-            if isinstance(error, OSError) and not isinstance(error, WorkerLost):  # The store's fault, not the search's.
-                raise error
-            found(failed(error))
-
         self.display.expect("Simulating", 1)
         arguments = (search, self.plan.search_shelf)
         seconds, memory = costs.search_seconds(search), costs.search_memory(search)
-        self.cluster.submit(Task(run_search, arguments, found, lost, seconds=seconds, memory=memory))
+        self.cluster.submit(
+            Task(run_search, arguments, found, lambda error: found(_outcome_of(error)), seconds=seconds, memory=memory)
+        )
+
+
+def _outcome_of(error: BaseException) -> Outcome:
+    """A task's own failure is recorded and the study goes on; the store's ends it."""
+    if isinstance(error, OSError) and not isinstance(error, WorkerLost):
+        raise error
+    return failed(error)

@@ -1,12 +1,9 @@
 """The bodies of the extraction tasks. They run the same on any worker, and know nothing of Ray."""
 
 import time
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +13,12 @@ from libnbl.backbones import Backbone, Precision
 from libnbl.backbones.encoder import Encoder, make_encoder
 from libnbl.backbones.precision import encode_finite, first_that_agrees
 from libnbl.datasets.dataset import ImageReader
-from libnbl.datasets.images import UnreadableImage, decode
 from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes
+from libnbl.study.decoding import decoded_batches
 from libnbl.study.feature_store import FeatureStore, record_unreadable
 
 PROBE_IMAGES = 32
-# A JPEG decoded at reduced scale keeps this many pixels for each one that the resize needs.
-_DECODING_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -64,6 +59,7 @@ def probe(shard: Shard, precision: Precision | None, *, threads: int) -> Probe:
         raise InputError(f"{shard.backbone.weights} gives every image the same features")
     # On a CPU the two share a core; on a GPU they overlap.
     seconds = decoding + encoding if encoder.device_name == "cpu" else max(decoding, encoding)
+    shard.store.record_cost(precision, seconds, encoder.device_name)
     return Probe(precision, seconds, features.shape[1], encoder.device_name)
 
 
@@ -105,35 +101,17 @@ def _load_encoder(backbone: Backbone, store: FeatureStore) -> Encoder:
 
 
 def _batches(shard: Shard, size: int, threads: int) -> Iterator[tuple[list[str], Array]]:
-    images = _decode_ahead(shard, size, threads)
-    while batch := dict(islice(images, size)):
-        yield list(batch), np.stack(list(batch.values()))
+    """Ids and pixels. Unreadable images are recorded in the cache."""
 
+    def contents() -> Iterator[tuple[str, bytes]]:
+        for row, content in zip(
+            shard.rows.select(["id", "name"]).to_pylist(), shard.read_images(shard.rows), strict=True
+        ):
+            if digest_bytes(content) != row["id"]:
+                raise InputError(f"{row['name']} changed while the study ran; run it again")
+            yield row["id"], content
 
-def _decode_ahead(shard: Shard, ahead: int, threads: int) -> Iterator[tuple[str, Array]]:
-    """Ids and pixels, decoded in threads while the caller runs the network. Unreadable images are recorded."""
-    preprocessing = shard.backbone.preprocessing
-
-    def prepare(row_id: str, name: str, content: bytes) -> Array:
-        if digest_bytes(content) != row_id:
-            raise InputError(f"{name} changed while the study ran; run it again")
-        return preprocessing.pixels(decode(content, _DECODING_MARGIN * preprocessing.resized_side))
-
-    ids, names = shard.rows["id"].to_pylist(), shard.rows["name"].to_pylist()
-    waiting = zip(ids, names, shard.read_images(shard.rows), strict=True)
-    pending: deque[tuple[str, Future[Array]]] = deque()
-    unreadable = {}
-    with ThreadPoolExecutor(threads) as decoders:
-        while True:
-            pending.extend(
-                (row[0], decoders.submit(prepare, *row)) for row in islice(waiting, ahead + 1 - len(pending))
-            )
-            if not pending:
-                break
-            row_id, pixels = pending.popleft()
-            try:
-                yield row_id, pixels.result()
-            except UnreadableImage as error:
-                unreadable[row_id] = str(error)
+    unreadable: dict[str, str] = {}
+    yield from decoded_batches(contents(), shard.backbone.preprocessing, size, threads, unreadable)
     if unreadable:
         record_unreadable(shard.store.cache, unreadable)

@@ -11,17 +11,21 @@ from libnbl.backbones import Backbone, Precision
 from libnbl.curves.fitting import FITTING_VERSION, NO_BACKBONE, Outcome
 from libnbl.curves.subsets import SAMPLING_VERSION
 from libnbl.hashing import digest_values
+from libnbl.heads.linear import LinearHead
 from libnbl.study.config import Study
 from libnbl.study.data import StudyData
 from libnbl.study.extraction import PROBE_IMAGES, Shard
 from libnbl.study.feature_store import FeatureStore
-from libnbl.study.fits import Fit
+from libnbl.study.fits import Fit, Layout
 from libnbl.study.store import Shelf
 from libnbl.theory import diagnostics
 
 
 class FeatureSet:
-    """Ready features have no `backbone`. Until `auto` is settled, there is no `precision`."""
+    """Ready features have no `backbone`. Until `auto` is settled, there is no `precision`.
+
+    `unsaved` has the heads not yet fitted on all labels, with the cause once that has failed.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class FeatureSet:
             / digest_values(self.key, self.data.train_digest, diagnostics.DIAGNOSTICS_VERSION)
         )
         # A fit is named by its subset's content, so seeds that draw the same rows share one.
-        identities = {label: digest_values(head.identity()) for label, head in self.heads.items()}
+        identities = {label: digest_values(self._identity(head)) for label, head in self.heads.items()}
         self.fit_keys = {
             (label, m, seed): digest_values(identity, subset)
             for (m, seed), subset in self.data.subset_digests.items()
@@ -64,6 +68,17 @@ class FeatureSet:
         }
         self.diagnostics: Outcome | None = next(self.diagnostics_shelf.rows(), None) if is_named else None
         self.unextracted = self._unextracted()
+        self.head_shelf = self.cache / "heads" / digest_values(self.key, self.data.digest, FITTING_VERSION)
+        self.head_keys = identities
+        saved = {key for key, _ in self.head_shelf.tables(["normalise"])} if is_named else set()
+        self.unsaved = {label: "" for label, key in identities.items() if key not in saved}
+
+    def _identity(self, head: LinearHead) -> dict[str, Any]:
+        return head.identity() | ({"pool": self.data.pool_digest} if head.uses_pool else {})
+
+    def layout(self) -> Layout:
+        uses_pool = any(head.uses_pool for head in self.heads.values())
+        return Layout(self.data.design, self.data.held_out_codes, self.data.pooled, uses_pool)
 
     def _unextracted(self) -> pa.Table:
         rows = self.data.rows
@@ -75,7 +90,7 @@ class FeatureSet:
 
     def probe_rows(self) -> pa.Table:
         """The first by content: a sample of every class, and nearly the same one as the dataset grows."""
-        return _in_reading_order(self.data.rows.slice(0, PROBE_IMAGES))
+        return _in_reading_order(self.data.labelled.slice(0, PROBE_IMAGES))
 
     def shard(self, rows: pa.Table) -> Shard:
         if not (self.data.source.read_images and self.backbone and self.store):
@@ -100,11 +115,11 @@ class FeatureSet:
 
     @property
     def needs_diagnostics(self) -> bool:
-        return self.diagnostics is None and len(self.data.sampler.classes) <= diagnostics.MAX_CLASSES
+        return self.diagnostics is None and len(self.data.classes) <= diagnostics.MAX_CLASSES
 
     @property
     def has_work(self) -> bool:
-        return bool(len(self.unextracted) or self.needs_diagnostics or self.cells_left())
+        return bool(len(self.unextracted) or self.needs_diagnostics or self.unsaved or self.cells_left())
 
     @property
     def names(self) -> dict[str, str]:
@@ -116,14 +131,15 @@ class FeatureSet:
 
     def record(self) -> dict[str, Any]:
         """Its entry in `study.json`: all that decided its results."""
-        sampler = self.data.sampler
+        sampler = self.data.design.sampler
         return {
             **self.names,
             "data": self.data.digest,
             "features": self.key,
             "precision": self.precision,
+            "cost": self.store.cost(self.precision) if self.store and self.precision else None,
             "sampling": {"rule": sampler.sampling, "equal_classes": sampler.equal_classes, "version": SAMPLING_VERSION},
-            "heads": {label: head.identity() for label, head in self.heads.items()},
+            "heads": {label: self._identity(head) for label, head in self.heads.items()},
         }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import PIL
@@ -67,6 +68,13 @@ class FeatureStore:
             with suppress(Damaged):
                 return int(shelf.read(name)["features"].type.list_size)
         return 0
+
+    def record_cost(self, precision: Precision, seconds_per_image: float, device: str) -> None:
+        self._shelf("cost").add(precision, pa.table({"seconds_per_image": [seconds_per_image], "device": [device]}))
+
+    def cost(self, precision: Precision) -> dict[str, Any] | None:
+        """For one worker, as last measured."""
+        return next((table.to_pylist()[0] for name, table in self._shelf("cost").tables() if name == precision), None)
 
     def record_precision(self, precision: Precision, checked_ids: Sequence[str]) -> None:
         table = pa.table({"id": checked_ids, "precision": [precision] * len(checked_ids)})

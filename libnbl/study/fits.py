@@ -9,15 +9,17 @@ from threadpoolctl import threadpool_limits
 
 from libnbl.arrays import Floats, Integers
 from libnbl.backbones import Precision
-from libnbl.curves.fitting import METRIC_SCHEMA, Outcome, Sample, fit_and_score
-from libnbl.curves.subsets import Sampler
+from libnbl.curves.design import Holdout
+from libnbl.curves.evaluation import Evaluation
+from libnbl.curves.fitting import DETAIL_SCHEMA, METRIC_SCHEMA, Outcome, Sample
 from libnbl.hashing import digest_values
 from libnbl.heads.linear import LinearHead
 from libnbl.study.feature_store import FeatureStore
+from libnbl.study.saved_head import weights_table
 from libnbl.study.store import Shelf
 from libnbl.theory.diagnostics import diagnose
 
-FIT_SCHEMA = pa.schema([pa.field("key", pa.string()), *METRIC_SCHEMA, pa.field("correct", pa.binary())])
+FIT_SCHEMA = pa.schema([pa.field("key", pa.string()), *METRIC_SCHEMA, *DETAIL_SCHEMA])
 _DISTRIBUTIONS = ("variances", "betas", "alphas")
 DIAGNOSTICS_SCHEMA = pa.schema(
     {
@@ -38,43 +40,45 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Shared:
-    """What all of a feature set's tasks read; a node holds one copy."""
+class Layout:
+    """How a feature set's rows divide; see `StudyData`."""
 
-    sample: Sample
-    sampler: Sampler
+    design: Holdout
+    held_out_codes: Integers
+    pooled: Integers | None
+    uses_pool: bool
 
-    @classmethod
-    def of(cls, features: Floats, sampler: Sampler, test_codes: Integers) -> "Shared":
-        """`features` has the training rows and then the test rows."""
-        train, test = np.split(features, [len(sampler.codes)])
-        return cls(Sample(train, sampler.codes, test, test_codes), sampler)
+
+def arrange(features: Floats, layout: Layout, *, threads: int) -> Evaluation:
+    """What all of a feature set's tasks read, the pool's graph included; a node holds one copy."""
+    codes = layout.design.sampler.codes
+    train, test, unlabelled = np.split(features, np.cumsum([len(codes), len(layout.held_out_codes)]))
+    sample = Sample(train, codes, test, layout.held_out_codes)
+    with threadpool_limits(threads):
+        return Evaluation(layout.design, sample, unlabelled if layout.uses_pool else None, layout.pooled)
 
 
 def assemble(
-    store: FeatureStore,
-    precision: Precision,
-    ids: pa.ChunkedArray,
-    sampler: Sampler,
-    test_codes: Integers,
-    *,
-    threads: int,
-) -> Shared:
-    return Shared.of(store.assemble(precision, ids), sampler, test_codes)
+    store: FeatureStore, precision: Precision, ids: pa.ChunkedArray, layout: Layout, *, threads: int
+) -> Evaluation:
+    return arrange(store.assemble(precision, ids), layout, threads=threads)
 
 
-def run_fits(shared: Shared, fits: Sequence[Fit], shelf: Shelf, *, threads: int) -> dict[str, Outcome]:
+def run_fits(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: int) -> dict[str, Outcome]:
     """A failure is returned but not stored, so that the next run tries again."""
     with threadpool_limits(threads):
-        outcomes = {
-            fit.key: fit_and_score(fit.head, shared.sample, shared.sampler.subset(fit.m, fit.seed)) for fit in fits
-        }
+        outcomes = {fit.key: shared.outcome(fit.head, fit.m, fit.seed) for fit in fits}
     if finished := [{"key": key, **outcome} for key, outcome in outcomes.items() if "failure" not in outcome]:
         shelf.add(digest_values([row["key"] for row in finished]), pa.Table.from_pylist(finished, FIT_SCHEMA))
     return outcomes
 
 
-def run_diagnostics(shared: Shared, shelf: Shelf, *, threads: int) -> Outcome:
+def run_final_fit(shared: Evaluation, head: LinearHead, shelf: Shelf, key: str, *, threads: int) -> None:
+    with threadpool_limits(threads):
+        shelf.add(key, weights_table(shared.final_fit(head)))
+
+
+def run_diagnostics(shared: Evaluation, shelf: Shelf, *, threads: int) -> Outcome:
     with threadpool_limits(threads):
         found = diagnose(shared.sample.train, shared.sample.train_codes)
     row: Outcome = {}

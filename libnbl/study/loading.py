@@ -15,7 +15,7 @@ from libnbl.study.config import DatasetSpec, Profile, Simulation, Study
 
 PRESETS = Path(__file__).with_name("presets")
 _DEFAULTS: dict[str, Any] = {
-    "heads": ["nb", "lr"],
+    "heads": ["nb", "lr-cv", "auto"],
     "backbones": [{"name": "timm:vit_small_patch14_dinov2.lvd142m", "input_size": 224}, "timm:resnet50.a1_in1k"],
 }
 _LISTS = ("datasets", "backbones", "heads", "sizes", "shots", "simulation.classes", "simulation.dimensions")
@@ -124,7 +124,7 @@ def _apply(table: dict[str, Any], setting: str) -> None:
         {**table.get(outer, {}), inner: value}
         if dot
         else text
-        if key == "name" and not isinstance(value, str)
+        if key in ("name", "group_column", "group_pattern") and not isinstance(value, str)
         else value
     )
     if key in ("sizes", "shots"):

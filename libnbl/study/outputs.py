@@ -3,30 +3,31 @@
 import json
 import os
 import platform
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import pyarrow as pa
 
 from libnbl.curves.convergence import SEARCH_VERSION
-from libnbl.curves.fitting import CELL_SCHEMA, RESULT_SCHEMA
+from libnbl.curves.fitting import CELL_SCHEMA, DETAIL_SCHEMA, RESULT_SCHEMA
 from libnbl.errors import InputError
-from libnbl.files import replacing
+from libnbl.files import is_safe_name, replacing, safe_name
 from libnbl.report.tables import Tables
 from libnbl.study.data import StudyData
 from libnbl.study.fits import DIAGNOSTICS_SCHEMA
 from libnbl.study.plan import Plan
+from libnbl.study.saved_head import described
 from libnbl.study.searches import SIMULATION_SCHEMA
 from libnbl.study.store import FORMAT_VERSION, Damaged, Shelf, check_format
 
-RECORD = "study.json"
+RECORD, HEADS = "study.json", "heads"
 _NAMES = [CELL_SCHEMA.field("dataset"), CELL_SCHEMA.field("backbone")]
 _SCHEMAS = {
     "results": RESULT_SCHEMA,
-    "correctness": CELL_SCHEMA.append(pa.field("correct", pa.binary())),
+    "correctness": pa.schema([*CELL_SCHEMA, *DETAIL_SCHEMA]),
     "diagnostics": pa.schema([*_NAMES, *DIAGNOSTICS_SCHEMA, pa.field("failure", pa.string())]),
     "simulation": SIMULATION_SCHEMA,
 }
@@ -50,6 +51,35 @@ def collect(plan: Plan) -> Tables:
     return Tables(_record(plan), **{name: pa.Table.from_pylist(rows[name], _SCHEMAS[name]) for name in _SCHEMAS})
 
 
+def save_heads(plan: Plan, tables: Tables) -> None:
+    """Copy each final fit from the cache, with what it takes to use it, and list it in the record by rank."""
+    shelf = Shelf(str(plan.placement.out)) / HEADS
+    specs = {spec.label: spec for spec in plan.study.backbones}
+    for features in plan.feature_sets:
+        backbone = features.backbone and {
+            "spec": specs[features.label].model_dump(mode="json"),
+            "preprocessing": plan.study.preprocessing,
+            "precision": features.precision,
+            "identity": tables.record["backbones"][features.label],
+        }
+        about = {"classes": features.data.classes, "columns": features.data.source.columns, "backbone": backbone}
+        order = tables.final_order(features.data.spec.label)
+        for head, key in features.head_keys.items():
+            if head not in features.unsaved and (features.label, head) in order:
+                name = safe_name("head", *features.names.values(), head)
+                shelf.add(name, described(features.head_shelf.read(key), about))
+                entry = {
+                    "head": head,
+                    "file": f"{HEADS}/{name}.parquet",
+                    "rank": 1 + order.index((features.label, head)),
+                }
+                tables.record["saved_heads"].append(features.names | entry)
+    current = {Path(entry["file"]).stem for entry in tables.record["saved_heads"]}
+    for name in shelf.names():
+        if name not in current and is_safe_name(name, "head"):
+            shelf.remove(name)
+
+
 def write_outputs(out: Path, tables: Tables) -> None:
     shelf = Shelf(str(out))
     for name in _SCHEMAS:
@@ -61,22 +91,29 @@ def write_outputs(out: Path, tables: Tables) -> None:
         partial.write_text(json.dumps(tables.record, indent=2) + "\n")
 
 
-def read_outputs(out: Path) -> Tables:
+def read_record(out: Path) -> dict[str, Any]:
     if not (out / RECORD).is_file() or not (out / "results.parquet").is_file():
         raise InputError(f"{out} has no {RECORD} and results.parquet; give the output folder of a finished nbl run")
     try:
-        record = json.loads((out / RECORD).read_text())
+        record: dict[str, Any] = json.loads((out / RECORD).read_text())
         check_format(record["format"], out / RECORD)
-        shelf = Shelf(str(out), read_only=True)
+    except (json.JSONDecodeError, KeyError) as error:
+        raise InputError(f"{out / RECORD} is damaged; run the study again to rewrite it") from error
+    return record
+
+
+def read_outputs(out: Path) -> Tables:
+    record, shelf = read_record(out), Shelf(str(out), read_only=True)
+    try:
         tables = {name: shelf.read(name) if shelf.has(name) else _SCHEMAS[name].empty_table() for name in _SCHEMAS}
-    except (json.JSONDecodeError, KeyError, Damaged) as error:
-        raise InputError(f"a file in {out} is damaged ({error}); run the study again to rewrite it") from error
+    except Damaged as error:
+        raise InputError(f"{error}; run the study again to rewrite it") from error
     return Tables(record, **tables)
 
 
 def artifacts(out: Path) -> list[Path]:
     """What the study's MLflow run holds."""
-    names = [*(f"{name}.parquet" for name in _SCHEMAS), RECORD, "report.html", "figures"]
+    names = [*(f"{name}.parquet" for name in _SCHEMAS), RECORD, "report.html", "figures", HEADS]
     return [out / name for name in names if (out / name).exists()]
 
 
@@ -89,6 +126,12 @@ def _record(plan: Plan) -> dict[str, Any]:
         "backbones": {label: backbone.identity() for label, backbone in plan.backbones.items()},
         "missing_backbones": plan.missing,
         "feature_sets": [features.record() for features in plan.feature_sets],
+        "saved_heads": [],
+        "unsaved_heads": [
+            features.names | {"head": head, "failure": cause}
+            for features in plan.feature_sets
+            for head, cause in features.unsaved.items()
+        ],
         "simulation": study.simulation
         and {
             "goal": study.simulation.model_dump(include={"tolerance", "test_rows"}) | {"version": SEARCH_VERSION},
@@ -99,23 +142,18 @@ def _record(plan: Plan) -> dict[str, Any]:
             "system": platform.platform(),
             "cpus": os.cpu_count(),
             "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
-            "extraction_devices": sorted(plan.devices | _earlier_devices(plan.placement.out)),
         },
     }
-
-
-def _earlier_devices(out: Path) -> set[str]:
-    with suppress(OSError, ValueError, KeyError):
-        return set(json.loads((out / RECORD).read_text())["hardware"]["extraction_devices"])
-    return set()
 
 
 def _describe(data: StudyData) -> dict[str, Any]:
     return {
         "digest": data.digest,
         "train_rows": data.train_count,
-        "test_rows": len(data.test_codes),
-        "classes": list(data.sampler.classes),
+        "test_rows": len(data.design.test_codes),
+        "folds": data.folds,
+        "classes": data.classes,
+        "test_rows_by_class": np.bincount(data.design.test_codes, minlength=len(data.classes)).tolist(),
         "sizes": data.sizes,
         "profile": data.profile,
         "notes": data.notes,

@@ -32,7 +32,6 @@ class Plan:
     found: dict[str, Outcome] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     to_download: dict[str, str] = field(default_factory=dict)
-    devices: set[str] = field(default_factory=set)
 
     @property
     def search_shelf(self) -> Shelf:
@@ -48,8 +47,7 @@ class Plan:
     def drop_unreadable(self, feature_set: FeatureSet) -> None:
         """Extraction has found images that cannot be read: refuse them, or leave them out if so asked."""
         data = feature_set.data
-        sides = dict(zip(data.rows["id"].to_pylist(), data.rows["test"].to_pylist(), strict=True))
-        sides = earlier_sides(self.placement.out, data.spec.label) | sides
+        sides = earlier_sides(self.placement.out, data.spec.label)
         feature_set.data = prepare(data.spec, data.source, self.study, sides, known_unreadable(self.cache))
         self.datasets[data.spec.label] = feature_set.data
         feature_set.read_cache()
@@ -92,7 +90,9 @@ def _open_datasets(plan: Plan, say: Callable[[str], None], download: bool) -> No
                 continue
             say(f"Downloading {spec.label}")
         sides = earlier_sides(plan.placement.out, spec.label)
-        plan.datasets[spec.label] = prepare(spec, open_dataset(spec.name), plan.study, sides, unreadable)
+        plan.datasets[spec.label] = prepare(
+            spec, open_dataset(spec.name, plan.study.group_column), plan.study, sides, unreadable
+        )
 
 
 def _check_size(plan: Plan) -> None:

@@ -25,7 +25,7 @@ def record_sides(out: Path, datasets: Sequence[StudyData]) -> None:
     recorded = earlier = _read(out)
     for data in datasets:
         if data.own_split:
-            rows = data.rows.append_column("dataset", pa.repeat(data.spec.label, len(data.rows)))
+            rows = data.labelled.append_column("dataset", pa.repeat(data.spec.label, len(data.labelled)))
             replaced = (pc.field("dataset") == data.spec.label) & pc.field("id").isin(rows["id"].combine_chunks())
             recorded = pa.concat_tables([recorded.filter(~replaced), rows.select(_SCHEMA.names)])
     if not recorded.equals(earlier):

@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from libnbl.curves.fitting import FITTING_VERSION, METRIC_SCHEMA, Outcome
+from libnbl.files import safe_name
 from libnbl.hashing import digest_values
 from libnbl.report.tables import Tables
 
@@ -32,6 +33,7 @@ class Run:
     data: str = ""
     failure: str = ""
     artifacts: Sequence[Path] = ()
+    models: Mapping[str, Path] = field(default_factory=dict)
 
     @property
     def place_key(self) -> str:
@@ -72,7 +74,7 @@ def feature_set_runs(record: Mapping[str, Any], rows: Iterable[Outcome], seeds: 
     return runs
 
 
-def all_runs(tables: Tables, artifacts: Sequence[Path]) -> Iterator[Run]:
+def all_runs(tables: Tables, out: Path, artifacts: Sequence[Path]) -> Iterator[Run]:
     record, study = tables.record, tables.record["study"]
     rows = _grouped(tables.results.to_pylist(), "dataset", "backbone")
     for feature_set in record["feature_sets"]:
@@ -85,7 +87,11 @@ def all_runs(tables: Tables, artifacts: Sequence[Path]) -> Iterator[Run]:
         yield from _curves(template, searches, "dimension", ["m_converged"], study["seeds"])
     place = {kind: ", ".join(entry["label"] for entry in study[kind]) for kind in ("datasets", "backbones")}
     basis = digest_values([data["digest"] for data in record["datasets"].values()])
-    yield Run("study", place, basis, artifacts=artifacts)
+    chosen: dict[str, Path] = {}
+    for entry in sorted(record["saved_heads"], key=itemgetter("rank")):
+        name = "model" if len(record["datasets"]) == 1 else safe_name("model", entry["dataset"])
+        chosen.setdefault(name, out / entry["file"])
+    yield Run("study", place, basis, artifacts=artifacts, models=chosen)
 
 
 def _curves(template: Run, rows: Sequence[Outcome], step: str, metrics: Sequence[str], seeds: int) -> list[Run]:

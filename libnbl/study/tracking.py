@@ -2,7 +2,10 @@
 
 import logging
 import os
+import platform
 import queue
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Iterable
@@ -177,6 +180,9 @@ class _Experiment:
         self.client.log_batch(info.run_id, metrics, [Param(*parameter) for parameter in run.parameters.items()])
         for path in run.artifacts:
             self.client.log_artifact(info.run_id, path)
+        for name, head in run.models.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                self.client.log_artifact(info.run_id, _as_model(head, Path(scratch, name)))
         self.client.set_terminated(info.run_id, run.status)
 
     def retire_others(self) -> None:
@@ -191,3 +197,20 @@ class _Experiment:
                 self.client.delete_run(earlier.info.run_id)
             elif (basis or data not in (None, tags.get("nbl.data"))) and "outdated" not in tags:
                 self.client.set_tag(earlier.info.run_id, "outdated", "true")
+
+
+def _as_model(head: Path, folder: Path) -> Path:
+    """An MLflow model that is the saved head's file and the name of our loader, with nothing pickled."""
+    from mlflow.models import Model
+
+    folder.mkdir()
+    shutil.copyfile(head, folder / "head.parquet")
+    model = Model()
+    model.add_flavor(
+        "python_function",
+        loader_module="libnbl.study.prediction",
+        data="head.parquet",
+        python_version=platform.python_version(),
+    )
+    model.save(folder / "MLmodel")
+    return folder

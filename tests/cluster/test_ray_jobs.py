@@ -32,7 +32,9 @@ def test_the_workflow_as_the_entrypoint(head, clean):
 def test_an_uploaded_folder_is_read_on_every_node_and_gets_no_outputs(head, tmp_path):
     shutil.copytree(ROOT / "workflows", tmp_path / "workflows")
     digit_folder(tmp_path / "photos", stop=50)
-    (tmp_path / "mine.toml").write_text('datasets = ["photos"]\nbackbones = ["pixels"]\nshots = [2]\nseeds = 2\n')
+    (tmp_path / "mine.toml").write_text(
+        'datasets = ["photos"]\nbackbones = ["pixels"]\nheads = ["nb", "semi"]\nshots = [2]\nseeds = 2\n'
+    )
     job = ["--address", head.dashboard, "--working-dir", ".", "--", "python", "workflows/full_study.py", "mine.toml"]
     with head.worker():
         output = run([*SUBMIT, *job, "--tracking-uri", "sqlite:///team.db"], cwd=tmp_path, env=head.env)

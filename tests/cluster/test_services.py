@@ -103,7 +103,7 @@ def test_a_team_server_is_filled_in_once_it_is_up_and_no_secret_leaks(postgres, 
     output = nbl(*study, "--tracking-uri", uri)
     assert "MLflow is not up to date" in output
     assert results(out) == results(clean)
-    assert sorted(path.name for path in out.iterdir() if path.is_dir()) == ["figures"]
+    assert sorted(path.name for path in out.iterdir() if path.is_dir()) == ["figures", "heads"]
 
     env = offline(**postgres, NBL_ARTIFACTS="s3://nbl/artifacts", NBL_MLFLOW_PORT=port, NBL_MLFLOW_WORKERS=1)
     with started([SERVER], tmp_path / "server.log", env=env, cwd=tmp_path) as server:

@@ -1,0 +1,61 @@
+"""Rewrites of a network that give the same features for less work."""
+
+import copy
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import torch
+from timm.layers import BatchNormAct2d
+from timm.models.vision_transformer import Block
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_weights
+
+_ALLOWED_CHANGE = 1e-4
+
+
+def with_shortcuts(network: nn.Module, images: torch.Tensor) -> nn.Module:
+    """Each rewrite guesses how the layers are wired, so it is kept only if the features of `images` stay."""
+    exact = network(images)
+    for rewrite in (_fold_batch_norms, _keep_class_token_only):
+        # The copy shares the weights; a rewrite replaces those that it changes.
+        rewritten = copy.deepcopy(network, {id(weights): weights for weights in network.parameters()})
+        if rewrite(rewritten, images) and (rewritten(images) - exact).norm() <= _ALLOWED_CHANGE * exact.norm():
+            network = rewritten
+    return network
+
+
+def _fold_batch_norms(network: nn.Module, images: torch.Tensor) -> bool:
+    """A frozen batch norm is an affine map, which the convolution just before it can apply for nothing."""
+    norms = {
+        layer: name
+        for name, layer in network.named_modules()
+        if type(layer) in (nn.BatchNorm2d, BatchNormAct2d) and layer.running_mean is not None
+    }
+    if not norms:
+        return False
+    calls: list[tuple[Any, int, int]] = []
+    hooks = [
+        layer.register_forward_hook(lambda layer, given, made: calls.append((layer, id(given[0]), id(made))))
+        for layer in network.modules()
+        if layer in norms or type(layer) is nn.Conv2d
+    ]
+    network(images)
+    for hook in hooks:
+        hook.remove()
+    uses = Counter(layer for layer, _, _ in calls)
+    for (conv, _, made), (norm, given, _) in pairwise(calls):
+        if norm in norms and conv not in norms and made == given and uses[conv] == uses[norm] == 1:
+            conv.weight, conv.bias = fuse_conv_bn_weights(
+                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            )
+            network.set_submodule(norms[norm], getattr(norm, "act", nn.Identity()))
+    return True
+
+
+def _keep_class_token_only(network: nn.Module, images: torch.Tensor) -> bool:
+    """A transformer's last feed-forward layer, two thirds of its block, need not see the tokens that are dropped."""
+    blocks = [layer for layer in network.modules() if type(layer) is Block]
+    if blocks:
+        blocks[-1].norm2.register_forward_pre_hook(lambda _, given: given[0][:, :1])
+    return bool(blocks)

@@ -1,0 +1,106 @@
+"""Unlabelled rows, prepared once for all the fits that learn from them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from libnbl.arrays import Floats, Integers
+from libnbl.heads.transform import InputTransform, unit_rows
+
+# More rows add little, and the cap keeps an exact neighbour search at a fixed cost.
+_MOST_ROWS = 30_000
+_COMPONENTS, _GRAPH_COMPONENTS = 384, 256
+_NEIGHBOURS = 10
+_SPREAD, _SPREADING_STEPS = 0.7, 8
+_SEARCH_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The rows in their leading principal components, as they are and `smoothed` over a neighbour graph.
+
+    A row's coordinates are (transform(row) - mean) @ basis, and `variances` are theirs.
+    """
+
+    transform: InputTransform
+    mean: Floats
+    basis: Floats
+    variances: Floats
+    coordinates: Floats
+    smoothed: Floats
+
+    @classmethod
+    def of(cls, *parts: Floats) -> "Pool":
+        """Of all these arrays' rows."""
+        kept = cls.thinned(np.arange(sum(map(len, parts))))
+        starts = np.cumsum([0, *map(len, parts)])
+        inputs = np.concatenate(
+            [
+                part[kept[(start <= kept) & (kept < start + len(part))] - start]
+                for part, start in zip(parts, starts, strict=False)
+            ]
+        )
+        transform = InputTransform.centring(inputs)
+        inputs = transform(inputs)
+        mean = inputs.mean(axis=0)
+        inputs -= mean
+        basis, variances = _principal_components(inputs)
+        coordinates = inputs @ basis
+        unsmoothed = cls(transform, mean, basis, variances, coordinates, coordinates)
+
+        links = unsmoothed._nearest(coordinates)
+        links.setdiag(0)
+        links = links + links.T
+        scale = sparse.diags_array(1 / np.sqrt(np.maximum(links.sum(axis=1), 1e-12)))
+        links = (scale @ links @ scale).astype(coordinates.dtype)
+        smoothed = coordinates
+        for _ in range(_SPREADING_STEPS):
+            smoothed = _SPREAD * (links @ smoothed) + (1 - _SPREAD) * coordinates
+        return replace(unsmoothed, smoothed=smoothed)
+
+    @staticmethod
+    def thinned(rows: Integers) -> Integers:
+        """A seeded sample of the row numbers, if there are too many."""
+        return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_ROWS])
+
+    def place(self, inputs: Floats) -> tuple[Floats, Floats]:
+        """The coordinates of transformed rows, as they are and smoothed with their neighbours in the pool."""
+        coordinates = ((inputs - self.mean) @ self.basis).astype(self.coordinates.dtype)
+        links = self._nearest(coordinates)
+        around = (links @ self.smoothed) / np.maximum(links.sum(axis=1), 1e-12)[:, None]
+        return coordinates, _SPREAD * around + (1 - _SPREAD) * coordinates
+
+    def with_rows(self, features: Floats) -> "Pool":
+        """A few more rows, without building the graph again."""
+        coordinates, smoothed = self.place(self.transform(features))
+        return replace(
+            self, coordinates=np.vstack([self.coordinates, coordinates]), smoothed=np.vstack([self.smoothed, smoothed])
+        )
+
+    def _nearest(self, coordinates: Floats) -> sparse.csr_array:
+        """Cubed cosines to each row's nearest pool rows, partly whitened so that no few directions decide."""
+        scale = 1 / np.sqrt(self.variances[:_GRAPH_COMPONENTS] + (self.variances.mean() or 1))
+        queries, known = (unit_rows(each[:, :_GRAPH_COMPONENTS] * scale) for each in (coordinates, self.coordinates))
+        count = min(_NEIGHBOURS + 1, len(known))  # One of them may be the row itself.
+        nearest = np.empty((len(queries), count), np.intp)
+        cosines = np.empty(nearest.shape, known.dtype)
+        for start in range(0, len(queries), _SEARCH_BLOCK):
+            block = slice(start, start + _SEARCH_BLOCK)
+            all_cosines = queries[block] @ known.T
+            nearest[block] = np.argpartition(all_cosines, -count, axis=1)[:, -count:]
+            cosines[block] = np.take_along_axis(all_cosines, nearest[block], axis=1)
+        starts = np.arange(0, nearest.size + 1, count)
+        return sparse.csr_array(
+            (np.maximum(cosines, 0).ravel() ** 3, nearest.ravel(), starts), (len(queries), len(known))
+        )
+
+
+def _principal_components(centred: Floats) -> tuple[Floats, Floats]:
+    """Directions as columns, and their variances, largest first; from the smaller of the two Gram matrices."""
+    rows, width = centred.shape
+    squares, vectors = np.linalg.eigh(centred.T @ centred if width <= rows else centred @ centred.T)
+    kept = max(1, min(_COMPONENTS, np.count_nonzero(squares > 1e-6 * squares[-1])))
+    squares, vectors = np.maximum(squares[::-1][:kept], 0), vectors[:, ::-1][:, :kept]
+    basis = vectors if width <= rows else unit_rows(vectors.T @ centred).T
+    return np.ascontiguousarray(basis), squares / rows

@@ -1,0 +1,39 @@
+"""What a head does to a row before its linear map."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from libnbl.arrays import Floats
+
+# A row's length says little in a wide embedding, and a great deal among a few measurements.
+_LEAST_WIDTH_TO_NORMALISE = 32
+
+
+@dataclass(frozen=True)
+class InputTransform:
+    """Binarise at `thresholds`, or subtract `centre` and perhaps scale each row to unit length."""
+
+    centre: Floats | None = None
+    normalise: bool = False
+    thresholds: Floats | None = None
+
+    @classmethod
+    def centring(cls, features: Floats) -> "InputTransform":
+        centre = features.mean(axis=0, dtype=np.float64).astype(features.dtype)
+        return cls(centre, normalise=int(np.count_nonzero(np.ptp(features, axis=0))) >= _LEAST_WIDTH_TO_NORMALISE)
+
+    def __call__(self, features: Floats) -> Floats:
+        if self.thresholds is not None:
+            return (features > self.thresholds).astype(features.dtype)
+        if self.centre is None:
+            return features
+        centred = features - self.centre.astype(features.dtype)
+        return unit_rows(centred) if self.normalise else centred
+
+
+def unit_rows(rows: Floats) -> Floats:
+    """In place. A row of zeros stays so."""
+    lengths = np.sqrt(np.vecdot(rows, rows))[:, None]
+    rows /= np.where(lengths > 0, lengths, 1)
+    return rows

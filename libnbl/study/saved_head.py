@@ -1,0 +1,62 @@
+"""A head fitted on all labels, as a one-row Parquet table that holds numbers and JSON, and no code."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import softmax
+
+from libnbl.arrays import Floats
+from libnbl.errors import InputError
+from libnbl.heads.linear import LinearHead, class_scores
+from libnbl.heads.transform import InputTransform
+from libnbl.study.store import Damaged, Shelf
+
+_VECTOR = pa.list_(pa.float64())
+_SCHEMA = pa.schema(
+    {"centre": _VECTOR, "normalise": pa.bool_(), "thresholds": _VECTOR, "coef": _VECTOR, "intercept": _VECTOR}
+)
+
+
+def weights_table(head: LinearHead) -> pa.Table:
+    transform = head.input_transform()
+    row = {"centre": transform.centre, "normalise": bool(transform.normalise), "thresholds": transform.thresholds}
+    return pa.Table.from_pylist([row | {"coef": head.coef_.ravel(), "intercept": head.intercept_}], _SCHEMA)
+
+
+def described(weights: pa.Table, about: dict[str, Any]) -> pa.Table:
+    return weights.append_column("about", pa.array([json.dumps(about)]))
+
+
+@dataclass(frozen=True)
+class SavedHead:
+    """`about` has the `classes`, the feature `columns`, and the `backbone` with its identity and precision."""
+
+    transform: InputTransform
+    coef: Floats
+    intercept: Floats
+    about: dict[str, Any]
+
+    @classmethod
+    def load(cls, path: Path) -> "SavedHead":
+        try:
+            table = Shelf(str(path.parent.absolute()), read_only=True).read(path.stem)
+        except Damaged as error:
+            raise InputError(f"{error}; run the study again to rewrite it") from error
+        centre, thresholds, coef, intercept = (
+            table[name][0].values.to_numpy() if table[name][0].is_valid else None
+            for name in ("centre", "thresholds", "coef", "intercept")
+        )
+        transform = InputTransform(centre, table["normalise"][0].as_py(), thresholds)
+        coef, intercept = np.asarray(coef), np.asarray(intercept)
+        return cls(transform, coef.reshape(len(intercept), -1), intercept, json.loads(table["about"][0].as_py()))
+
+    def classify(self, features: Floats) -> tuple[list[str], Floats]:
+        """Each row's label, and that label's probability."""
+        if features.ndim != 2 or features.shape[1] != self.coef.shape[1]:
+            raise InputError(f"the head takes rows of {self.coef.shape[1]} features, not {features.shape[-1]}")
+        probabilities = softmax(class_scores(self.transform(features), self.coef, self.intercept), axis=1)
+        return [self.about["classes"][code] for code in probabilities.argmax(axis=1)], probabilities.max(axis=1)

@@ -1,0 +1,148 @@
+"""Cross-validation, groups, and what a fit may and may not see."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.model_selection import cross_val_predict
+from sklearn.naive_bayes import GaussianNB
+from support import digit_files, digit_folder, plan_of, write
+
+from libnbl import Auto
+from libnbl.curves.design import CrossValidation
+from libnbl.curves.evaluation import Evaluation
+from libnbl.curves.fitting import Sample, unpack_correct
+from libnbl.curves.subsets import Sampler
+from libnbl.errors import InputError
+from libnbl.heads import HEADS
+from libnbl.study.fits import arrange
+
+
+def folds_of(codes, units=None):
+    sampler = Sampler(codes, np.arange(len(codes), dtype=np.uint64), range(codes.max() + 1))
+    return CrossValidation(sampler, np.arange(len(codes)) if units is None else units)
+
+
+@given(counts=st.lists(st.integers(1, 40), min_size=2, max_size=6).filter(lambda counts: max(counts) > 4))
+def test_folds_are_stratified_level_and_score_each_row_once(counts):
+    codes = np.repeat(np.arange(len(counts)), counts)
+    design = folds_of(codes)
+    tests = [split.test for split in design.splits(0)]
+    assert sorted(np.concatenate(tests)) == [row for row in range(len(codes)) if counts[codes[row]] > 1]
+    assert np.ptp([np.bincount(codes[rows], minlength=len(counts)) for rows in tests], axis=0).max() <= 1
+    assert np.ptp(list(map(len, tests))) <= 1
+    for split in design.splits(0):
+        assert not set(split.subset(design.grid(None, None, 1)[-1], 0)) & set(split.test)
+
+
+def test_a_repeat_is_scikit_learns_cross_validation_over_the_same_folds(digits):
+    X, y = digits[0][:300], digits[1][:300]
+    design = folds_of(y)
+    outcome = Evaluation(design, Sample(X, y, X[:0], y[:0])).outcome(GaussianNB(), 240, 3)
+    expected = cross_val_predict(GaussianNB(), X, y, cv=[(split.train, split.test) for split in design.splits(3)])
+    np.testing.assert_array_equal(unpack_correct(outcome["correct"], 300), expected == y)
+    assert set(design.splits(3)[0].test) != set(design.splits(4)[0].test)
+
+
+def sides_of(data):
+    if data.folds == 1:
+        return [(data.labelled.slice(0, data.train_count), data.labelled.slice(data.train_count))]
+    return [(data.rows.take(split.train), data.rows.take(split.test)) for split in data.design.splits(1)]
+
+
+@pytest.mark.parametrize("evaluation", ["holdout", "auto"])
+@pytest.mark.parametrize("source", ["column", "named column", "pattern"])
+def test_a_group_never_straddles_a_split(source, evaluation, tmp_path):
+    patients, labels = np.random.default_rng(0).integers(25, size=90), np.arange(90) % 3
+    if source == "pattern":
+        for row, content in enumerate(digit_files(0, 0, 90)):
+            write(tmp_path / "d" / str(labels[row]) / f"p{patients[row]}_{row}.png", content)
+        name, settings = tmp_path / "d", [r"group_pattern=^p(\d+)_"]
+    else:
+        column = "Group" if source == "column" else "patient"
+        pd.DataFrame({"x": np.linspace(0, 1, 90), "label": labels, column: patients}).to_csv(tmp_path / "d.csv")
+        name, settings = f"features:{tmp_path}/d.csv", ["group_column=patient"] * (column == "patient")
+    (data,) = plan_of(
+        out=tmp_path / "out", datasets=[name], settings=[*settings, f"evaluation={evaluation}"]
+    ).datasets.values()
+
+    def patients_in(rows):
+        return {
+            patients[int(name.replace(".png", "").replace(":", "_").rpartition("_")[2])]
+            for name in rows["name"].to_pylist()
+        }
+
+    assert data.folds == (5 if evaluation == "auto" else 1)
+    assert data.source.columns in (None, ["x"])
+    for train, test in sides_of(data):
+        assert 9 <= len(test) <= 27
+        assert not patients_in(train) & patients_in(test)
+
+
+def test_a_group_pattern_must_match(tmp_path):
+    with pytest.raises(InputError, match=r"does not match one/0\.png"):
+        plan_of(out=tmp_path / "out", datasets=[digit_folder(tmp_path / "d", stop=2)], settings=["group_pattern=^p"])
+
+
+@pytest.fixture
+def weights(monkeypatch):
+    """Every fitted head's weights, in order."""
+    kept = []
+    for kind in HEADS.values():
+        keep = kind._keep
+        monkeypatch.setattr(
+            kind, "_keep", lambda self, *found, keep=keep: kept.append(np.column_stack(found)) or keep(self, *found)
+        )
+    return kept
+
+
+def evaluation_of(tmp_path, evaluation="holdout", **parts):
+    for name, (X, y) in parts.items():
+        np.savez(tmp_path / f"{name}.npz", X=X, y=y)
+    settings = ["heads=auto", f"evaluation={evaluation}", "seeds=1"]
+    (features,) = plan_of(out=tmp_path / "out", datasets=[f"features:{tmp_path}"], settings=settings).feature_sets
+    matrix = features.data.source.features[features.data.rows["position"].to_numpy()]
+    return arrange(matrix, features.layout(), threads=1)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_m_labels_means_m_labels(name, digits, weights, tmp_path):
+    X, y, X_test, y_test = digits
+    evaluation = evaluation_of(tmp_path, train=(X[:300], y[:300]), test=(X_test, y_test))
+    (split,) = evaluation.design.splits(0)
+    subset, codes = split.subset(40, 0), evaluation.sample.train_codes
+    first = evaluation.outcome(HEADS[name](), 40, 0)
+
+    random = np.random.default_rng(0)
+    scrambled = random.permutation(codes)
+    scrambled[subset] = codes[subset]
+    sample = Sample(evaluation.sample.train, scrambled, evaluation.sample.test, random.permutation(y_test))
+    second = Evaluation(evaluation.design, sample, sample.train[:0], np.arange(300)).outcome(HEADS[name](), 40, 0)
+    np.testing.assert_array_equal(weights[0], weights[-1])
+    assert first["error"] < 0.5 < second["error"]
+
+
+def test_the_pool_has_the_unlabelled_rows_and_no_copy_of_a_test_row(digits, tmp_path):
+    X, y, X_test, y_test = digits
+    train, unlabelled = np.vstack([X[:200], X_test[:7]]), np.vstack([X[200:300], X_test[7:20]])
+    parts = {"train": (train, y[:207]), "test": (X_test, y_test), "unlabeled": (unlabelled, y[:113])}
+    pool = evaluation_of(tmp_path, **parts).pool
+    assert len(pool.coordinates) == 300
+    np.testing.assert_allclose(pool.transform.centre, X[:300].mean(axis=0), atol=1e-5)
+
+
+@pytest.mark.parametrize("unlabelled", [20, 400])
+def test_a_folds_test_rows_do_not_reach_its_pool(unlabelled, digits, weights, tmp_path):
+    X, y = digits[:2]
+    evaluation = evaluation_of(
+        tmp_path, "auto", train=(X[:100], y[:100]), unlabeled=(X[100:][:unlabelled], y[:unlabelled])
+    )
+    evaluation.outcome(Auto(), 30, 0)
+    before = weights.copy()
+    weights.clear()
+    evaluation.sample.train[evaluation.design.splits(0)[0].test] += 5
+    evaluation._fold_pools.clear()
+    evaluation.outcome(Auto(), 30, 0)
+    np.testing.assert_array_equal(weights[0], before[0])
+    assert not np.array_equal(weights[-1], before[-1])

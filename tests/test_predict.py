@@ -1,0 +1,134 @@
+"""From a folder of images to an answer and a classifier."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import digit_folder, encoded, nbl, scene, tracked_runs, write
+
+from libnbl import Auto, LogisticRegression, NaiveBayes
+from libnbl.cli import main
+from libnbl.curves.fitting import fit_head
+from libnbl.study.saved_head import SavedHead, described, weights_table
+from libnbl.study.store import Shelf
+
+CLASSES = ["=1+1", "-1", "caf\u00e9, noir"]
+AS_CELLS = ["'=1+1", "-1", "caf\u00e9, noir"]
+
+
+@pytest.fixture(scope="module")
+def study(resnet18, tmp_path_factory):
+    """The output of a study with the default heads, on a small folder with unlabelled images, after a move."""
+    root = tmp_path_factory.mktemp("practitioner")
+    digit_folder(root / "photos", CLASSES, stop=25)
+    digit_folder(root / "photos" / "unlabeled", "abc", start=25, stop=60)
+    backbones = (
+        f'backbones=[{{ name = "{resnet18}", label = "net", input_size = 48 }}, {{ name = "pixels", input_size = 8 }}]'
+    )
+    output = nbl("run", "--dataset", "photos", "--set", backbones, "--set=seeds=2", "--set=target_error=0.2", cwd=root)
+    shutil.rmtree(root / "runs" / "photos" / "cache")
+    return (root / "runs" / "photos").rename(root / "moved"), output
+
+
+@pytest.fixture
+def new_images(tmp_path):
+    return digit_folder(tmp_path / "new", "abc", start=100, stop=110)
+
+
+def predictions(out, source, output, *options, code=0):
+    assert main(["predict", str(out), str(source), "--output", str(output), *options]) == code
+    with output.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_report_answers_the_practitioners_questions(study):
+    out, output = study
+    assert "5-fold cross-validation" in output
+    assert "Unlabelled rows in the pool: 105" in output
+    for answer in ("For photos, use ", "The forecast, with 90 % ranges", "An error of 20 % is reached", "ms/image"):
+        assert answer in output
+        assert answer in (out / "report.html").read_text()
+    results = pd.read_parquet(out / "results.parquet")
+    assert (set(results["head"]), results.m.max(), results.failure.count()) == ({"nb", "lr-cv", "auto"}, 60, 0)
+    first = min(json.loads((out / "study.json").read_text())["saved_heads"], key=lambda entry: entry["rank"])
+    final = results[results.m == 60].groupby(["backbone", "head"]).error.mean()
+    assert final[first["backbone"], first["head"]] == pytest.approx(final.min())
+
+
+@pytest.mark.parametrize("options", [[], ["--backbone", "net", "--head", "auto"], ["--head", "nb"]], ids=str)
+def test_new_images_get_the_users_labels_as_text(options, study, new_images, tmp_path):
+    rows = predictions(study[0], new_images, tmp_path / "labels.csv", *options)
+    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert [row["path"] for row in rows] == sorted(map(str, new_images.glob("*/*")))
+    assert np.mean([row["label"] == AS_CELLS[number // 10] for number, row in enumerate(rows)]) >= 0.8
+    assert all(1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
+
+
+def test_one_image_and_an_unreadable_one(study, new_images, tmp_path):
+    (row,) = predictions(study[0], new_images / "a" / "100.png", tmp_path / "one.csv")
+    broken = write(new_images / "half.jpg", encoded(scene(), "JPEG")[:900])
+    rows = predictions(study[0], new_images, tmp_path / "labels.csv", code=1)
+    assert (row["path"], row["label"]) == (rows[0]["path"], rows[0]["label"])
+    assert (len(rows), rows[-1]) == (31, {"path": str(broken), "label": "", "confidence": ""})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere does not exist"),
+        (["narrow.npz"], "features, not 2"),
+        ([".", "--head", "atuo"], "did you mean auto"),
+    ],
+)
+def test_bad_input_leaves_an_earlier_output_alone(arguments, message, study, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.savez("narrow.npz", X=np.ones((3, 2)))
+    write(tmp_path / "labels.csv", b"earlier")
+    assert main(["predict", str(study[0]), *arguments, "--output", "labels.csv"]) == 2
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "labels.csv").read_bytes() == b"earlier"
+
+
+def test_changed_weights_are_refused(study, new_images, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("libnbl.backbones.backbone.digest_file", lambda path: "other weights")
+    assert (
+        main(["predict", str(study[0]), str(new_images), "--backbone", "net", "--output", str(tmp_path / "x.csv")]) == 2
+    )
+    assert "have changed since the study" in capsys.readouterr().err
+
+
+def test_the_mlflow_model_is_the_chosen_head(study, new_images, tmp_path):
+    import mlflow.pyfunc
+
+    (run,) = (run for run in tracked_runs(study[0])[1] if run.data.tags["kind"] == "study")
+    folder = study[0] / "artifacts" / run.info.run_id / "artifacts" / "model"
+    expected = pd.DataFrame(predictions(study[0], new_images, tmp_path / "labels.csv"))
+    found = mlflow.pyfunc.load_model(str(folder)).predict(expected[["path"]])
+    assert found.label.tolist() == expected.label.str.lstrip("'").tolist()
+    np.testing.assert_allclose(found.confidence, expected.confidence.astype(float), rtol=1e-5)
+
+
+def test_a_feature_table_is_matched_by_column_name_and_keeps_its_ids(digits, tmp_path):
+    frame = pd.DataFrame(digits[0][:400] / 16).add_prefix("f").assign(label=digits[1][:400] * 10)
+    frame[:300].to_csv(tmp_path / "known.csv")
+    new = frame[300:].drop(columns="label").iloc[:, ::-1].assign(sample_id=[f"s{row}" for row in range(100)])
+    new.to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
+    nbl("run", "--dataset", "features:known.csv", "--set=heads=lr", "--set=seeds=1", "--set=sizes=50", cwd=tmp_path)
+    rows = predictions(tmp_path / "runs" / "known", tmp_path / "new.csv", tmp_path / "labels.csv")
+    on_all_labels = fit_head(LogisticRegression(), digits[0][:300] / 16, digits[1][:300] * 10, None)
+    assert [row["path"] for row in rows] == new.sample_id.tolist()
+    assert [int(row["label"]) for row in rows] == on_all_labels.predict(digits[0][300:400] / 16).tolist()
+
+
+@pytest.mark.parametrize("head", [Auto(), NaiveBayes("bernoulli", threshold=0.4), LogisticRegression()], ids=repr)
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_saved_head_gives_the_estimators_probabilities(head, classes, digits, tmp_path):
+    X, y, X_test, _ = digits
+    head.fit(X[:100], y[:100] % classes)
+    Shelf(str(tmp_path)).add("head", described(weights_table(head), {"classes": list(range(classes))}))
+    labels, confidences = SavedHead.load(tmp_path / "head.parquet").classify(X_test)
+    assert labels == head.predict(X_test).tolist()
+    np.testing.assert_allclose(confidences, head.predict_proba(X_test).max(axis=1))
