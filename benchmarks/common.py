@@ -29,9 +29,10 @@ def repeated(option: str, values: list[str]) -> list[str]:
     return [f"{option}={value}" for value in values]
 
 
-def paper_features(dataset: str, backbone: str, cache: str) -> tuple[FeatureSet, Evaluation]:
-    """Features that an earlier `nbl run paper` left in the cache."""
-    study = load_study("paper", [dataset], [backbone], [], Path.cwd())
+def cached_features(dataset: str, backbone: str, cache: str) -> tuple[FeatureSet, Evaluation]:
+    """Features that an earlier `nbl run paper` left in the cache. `backbone` is a name or a TOML table."""
+    chosen = ([], [f"backbones={backbone}"]) if backbone.startswith("{") else ([backbone], [])
+    study = load_study("paper", [dataset], *chosen, Path.cwd())
     (features,) = make_plan(
         study, place("benchmarks", None, cache, None, None), print, download=False, write=False
     ).feature_sets

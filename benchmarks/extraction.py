@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import timm
 import torch
-from common import Measured, measured_run, paper_features, verdict
+from common import Measured, cached_features, measured_run, verdict
 from PIL import Image
 from torchvision import transforms
 
@@ -71,7 +71,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         small, one_worker_rate = through_nbl(given.file, given.images // 10, Path(scratch, "small"), 1)
         large, rate = through_nbl(given.file, given.images, Path(scratch, "large"), cores)
-        features, _ = paper_features(f"parquet:{scratch}/large/images.parquet", "resnet", f"{scratch}/large/cache")
+        features, _ = cached_features(f"parquet:{scratch}/large/images.parquet", "resnet", f"{scratch}/large/cache")
         assert features.store is not None
         assert features.precision is not None
         ours = features.store.assemble(features.precision, pa.chunked_array([list(map(digest_bytes, contents))]))

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import measured_run, paper_arguments, paper_features, repeated, verdict
+from common import cached_features, measured_run, paper_arguments, repeated, verdict
 
 from libnbl.curves.fitting import METRIC_SCHEMA
 from libnbl.report.tables import Tables
@@ -53,7 +53,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, f"{number}.npz") for number in range(len(given.datasets))]
         for dataset, file in zip(given.datasets, files, strict=True):
-            sample = paper_features(dataset, "resnet", given.cache)[1].sample
+            sample = cached_features(dataset, "resnet", given.cache)[1].sample
             np.savez(file, X=sample.train, y=sample.train_codes)
         out = Path(scratch, "out")
         chosen = repeated("--dataset", [f"features:{file}" for file in files])

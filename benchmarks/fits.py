@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 import numpy as np
-from common import paper_arguments, paper_features, verdict
+from common import cached_features, paper_arguments, verdict
 from scipy.special import logsumexp
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
@@ -39,7 +39,7 @@ def main() -> int:
     parser.add_argument("--backbone", default="resnet")
     given, verdicts = parser.parse_args(), []
     for dataset in given.datasets:
-        features, shared = paper_features(dataset, given.backbone, given.cache)
+        features, shared = cached_features(dataset, given.backbone, given.cache)
         sample, lr, nb = shared.sample, features.heads["lr"], features.heads["nb"]
         print(f"{dataset}, {given.backbone}, C = {lr.C}")
         print("      m  lr (s) peer (s) iterations  objective / peer's - 1   nb (s) GaussianNB (s)")

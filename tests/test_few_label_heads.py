@@ -82,8 +82,9 @@ def test_semi_does_not_assume_equal_classes():
     random = np.random.default_rng(0)
     y = np.concatenate([np.arange(6) % 3, random.choice(3, 1500, p=[0.8, 0.15, 0.05])])
     X = 0.9 * random.normal(size=(3, 60))[y] + random.normal(size=(len(y), 60))
-    shares = np.bincount(fitted(SemiSupervised(), X, y, np.arange(6)).predict(X)) / len(y)
-    np.testing.assert_allclose(shares, [0.8, 0.15, 0.05], atol=0.05)
+    head = fitted(SemiSupervised(), X, y, np.arange(6))
+    np.testing.assert_allclose(head.pool_shares_, [0.8, 0.15, 0.05], atol=0.05)
+    assert head.score(X, y) > 0.95
 
 
 @pytest.mark.parametrize("head", HEADS, ids=repr)

@@ -29,6 +29,7 @@ class Pool:
     variances: Floats
     coordinates: Floats
     smoothed: Floats
+    links: sparse.csr_array
 
     @classmethod
     def of(cls, *parts: Floats) -> "Pool":
@@ -47,7 +48,7 @@ class Pool:
         inputs -= mean
         basis, variances = _principal_components(inputs)
         coordinates = inputs @ basis
-        unsmoothed = cls(transform, mean, basis, variances, coordinates, coordinates)
+        unsmoothed = cls(transform, mean, basis, variances, coordinates, coordinates, None)
 
         links = unsmoothed._nearest(coordinates)
         links.setdiag(0)
@@ -57,7 +58,7 @@ class Pool:
         smoothed = coordinates
         for _ in range(_SPREADING_STEPS):
             smoothed = _SPREAD * (links @ smoothed) + (1 - _SPREAD) * coordinates
-        return replace(unsmoothed, smoothed=smoothed)
+        return replace(unsmoothed, smoothed=smoothed, links=links.tocsr())
 
     @staticmethod
     def thinned(rows: Integers) -> Integers:
@@ -77,6 +78,12 @@ class Pool:
         return replace(
             self, coordinates=np.vstack([self.coordinates, coordinates]), smoothed=np.vstack([self.smoothed, smoothed])
         )
+
+    def cut(self, classes: Integers, class_count: int) -> float:
+        """The share of a class's links that leave it, averaged over the classes; 1 for a class with no rows."""
+        starts = np.repeat(classes[: self.links.shape[0]], np.diff(self.links.indptr))
+        inside = np.bincount(starts, self.links.data * (starts == classes[self.links.indices]), class_count)
+        return float(1 - np.mean(inside / (np.bincount(starts, self.links.data, class_count) + 1e-12)))
 
     def _nearest(self, coordinates: Floats) -> sparse.csr_array:
         """Cubed cosines to each row's nearest pool rows, partly whitened so that no few directions decide."""

@@ -1,6 +1,6 @@
 """A generative head that also learns from unlabelled rows."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from libnbl.heads.transform import unit_rows
 
 _ROUNDS, _BALANCING_STEPS = 3, 10
 _SHARPNESS = 20  # Logits per unit of cosine, when the pool's rows are assigned.
-_TRUST_IN_SHARES = 0.8  # 1 would force the labels' class shares on the pool, and 0 ignore them.
+_TRUST_IN_SHARES = 0.8  # 1 would force the labels' class shares on the pool.
 _POOL_ROW_WORTH = 0.15  # In labels.
 _POOL_COVARIANCE_WORTH = 400  # In labels.
 _EXPLAINED = 0.7  # The part of the class means' spread that is taken out of the pool's covariance.
@@ -27,8 +27,9 @@ _USUAL_SPREAD = 3.6  # Of the logits, times ln K, for when there is no label to 
 class SemiSupervised(CalibratedHead):
     """Classes with one covariance, whose means are refined on the pool by a few rounds of soft assignment.
 
-    Rows are assigned by their coordinates smoothed over the pool's neighbour graph. The pool's class shares are
-    estimated along the way: they are drawn toward those of the labels, and not held to them.
+    Rows are assigned by their coordinates smoothed over the pool's neighbour graph. That is done twice: with the
+    pool's class shares drawn toward those of the labels, and with them free. The assignment that cuts fewer of
+    the graph's links is kept, and `pool_shares_` has its shares.
     """
 
     uses_pool = True
@@ -50,41 +51,70 @@ class SemiSupervised(CalibratedHead):
     def _member_with(self, pool: Pool, inputs: Floats, codes: Integers, held_out: HeldOut) -> Member:
         coordinates, smoothed = pool.place(inputs)
 
+        def guess(rows: Integers, is_free: bool) -> _Guess:
+            return _guess(pool, coordinates[rows], smoothed[rows], codes[rows], is_free)
+
+        everything, class_count = np.arange(len(codes)), len(self.classes_)
+        best = min(
+            (guess(everything, is_free) for is_free in (False, True)),
+            key=lambda each: pool.cut(each.classes, class_count),
+        )
+        self.pool_shares_ = np.bincount(best.classes, minlength=class_count) / len(best.classes)
+
         def fit(rows: Integers) -> tuple[Floats, Floats]:
-            directions = _directions(pool, coordinates[rows], smoothed[rows], codes[rows], len(self.classes_))
-            weights = directions @ pool.basis.T
-            return weights, -weights @ pool.mean
+            found = best if len(rows) == len(codes) else guess(rows, best.is_free)
+            weights = found.directions @ pool.basis.T
+            return weights, -weights @ pool.mean - found.directions @ found.origin
 
         return cross_fitted(fit, inputs, held_out)
 
 
-def _directions(pool: Pool, coordinates: Floats, smoothed: Floats, codes: Integers, class_count: int) -> Floats:
-    """A row of weights per class, on the pool's coordinates."""
+class _Guess(NamedTuple):
+    """Class k scores `directions[k] @ (coordinates - origin)`. `classes` has one for each row of the pool."""
+
+    directions: Floats
+    origin: Floats
+    classes: Integers
+    is_free: bool
+
+
+def _guess(pool: Pool, coordinates: Floats, smoothed: Floats, codes: Integers, is_free: bool) -> _Guess:
+    """With free shares, angles are measured from the middle of the classes: the pool's mean may lie inside one."""
     counts = np.bincount(codes)
-    means, _ = class_moments(coordinates, codes, class_count)
+    means, _ = class_moments(coordinates, codes, len(counts))
     residuals = coordinates - means[codes]
     total = np.diag(pool.variances)
     within = (residuals.T @ residuals + _POOL_COVARIANCE_WORTH * total) / (
-        len(codes) - class_count + _POOL_COVARIANCE_WORTH
+        len(codes) - len(counts) + _POOL_COVARIANCE_WORTH
     )
     # The class means fill about the first K directions, which whitening must not flatten.
-    floor = pool.variances[min(2 * class_count, len(total) - 1)] or 1
+    floor = pool.variances[min(2 * len(counts), len(total) - 1)] or 1
     whiten = _whitener(within, floor).astype(pool.smoothed.dtype)
 
-    points = unit_rows(pool.smoothed @ whiten)
-    anchors = class_moments(unit_rows(smoothed @ whiten), codes, class_count)[0]
-    centres = anchors
-    for _ in range(_ROUNDS):
-        assigned = _assign(_SHARPNESS * points @ unit_rows(centres.astype(points.dtype)).T, counts / len(codes))
-        centres = counts[:, None] * anchors + _POOL_ROW_WORTH * (assigned.T @ points)
+    def with_pool(of_labels: Floats, assigned: Floats, sums: Floats) -> Floats:
+        worth = counts + _POOL_ROW_WORTH * assigned.sum(axis=0)
+        return np.asarray((counts[:, None] * of_labels + _POOL_ROW_WORTH * sums) / worth[:, None])
 
-    mass = assigned.sum(axis=0)[:, None]
+    points = pool.smoothed @ whiten
+    squares = np.vecdot(points, points)
+    centres = anchors = class_moments(smoothed @ whiten, codes, len(counts))[0]
+    for _ in range(_ROUNDS):
+        origin = (is_free * centres.mean(axis=0)).astype(points.dtype)
+        towards = unit_rows(centres.astype(points.dtype) - origin)
+        lengths = np.sqrt(np.maximum(squares - 2 * (points @ origin) + origin @ origin, 1e-12))
+        logits = (points @ towards.T - towards @ origin) * (_SHARPNESS / lengths[:, None])
+        assigned = _assign(logits, None if is_free else counts / len(codes))
+        centres = with_pool(anchors, assigned, assigned.T @ points)
+
     sums = assigned.T @ pool.coordinates
-    between = sums.T @ (sums / np.maximum(mass, 1e-12)) / len(assigned)
+    between = sums.T @ (sums / np.maximum(assigned.sum(axis=0), 1e-12)[:, None]) / len(assigned)
     whiten = _whitener((1 - _EXPLAINED) * within + _EXPLAINED * (total - between), floor)
-    directions = unit_rows((counts[:, None] * means + _POOL_ROW_WORTH * sums) @ whiten) @ whiten.T
+    means = with_pool(means, assigned, sums)
+    origin = is_free * means.mean(axis=0)
+    directions = unit_rows((means - origin) @ whiten) @ whiten.T
     spread = np.sqrt(np.mean(directions**2 @ pool.variances))
-    return np.asarray(directions * (_USUAL_SPREAD / np.log(max(class_count, 5)) / (spread or 1)))
+    directions *= _USUAL_SPREAD / np.log(max(len(counts), 5)) / (spread or 1)
+    return _Guess(directions, origin, assigned.argmax(axis=1), is_free)
 
 
 def _whitener(covariance: Floats, floor: float) -> Floats:
@@ -93,12 +123,13 @@ def _whitener(covariance: Floats, floor: float) -> Floats:
     return np.asarray(solve_triangular(factor, identity, lower=True, check_finite=False).T)
 
 
-def _assign(logits: Floats, shares: Floats) -> Floats:
-    """Soft labels, by Sinkhorn's scaling with the class totals only drawn toward `shares`; doubtful rows count less."""
+def _assign(logits: Floats, shares: Floats | None) -> Floats:
+    """Soft labels, with the class totals drawn toward any `shares` by Sinkhorn's scaling; doubtful rows count less."""
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    boosts = np.ones(len(shares), odds.dtype)
-    for _ in range(_BALANCING_STEPS):
-        boosts = ((shares * len(odds) / ((1 / (odds @ boosts)) @ odds)) ** _TRUST_IN_SHARES).astype(odds.dtype)
-    odds *= boosts
+    if shares is not None:
+        boosts = np.ones(len(shares), odds.dtype)
+        for _ in range(_BALANCING_STEPS):
+            boosts = ((shares * len(odds) / ((1 / (odds @ boosts)) @ odds)) ** _TRUST_IN_SHARES).astype(odds.dtype)
+        odds *= boosts
     odds /= odds.sum(axis=1, keepdims=True)
     return np.asarray(odds * odds.max(axis=1, keepdims=True))
