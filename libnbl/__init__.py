@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from libnbl.curves.learning_curve import learning_curve
     from libnbl.heads import (
+        CRF,
+        HMM,
         Auto,
         LogisticRegression,
         LogisticRegressionCV,
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "CRF",
+    "HMM",
     "Auto",
     "LogisticRegression",
     "LogisticRegressionCV",

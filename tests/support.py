@@ -185,3 +185,11 @@ def scene(width=96, height=64, seed=0):
     """A smooth colour picture with no symmetry."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def sticky_sequences(count, seed=0):
+    """Features, labels and lengths: three classes that overlap, and that seldom change within a sequence."""
+    random = np.random.default_rng(seed)
+    lengths = random.integers(1, 9, count)
+    y = np.concatenate([(random.integers(3) + np.cumsum(random.random(length) < 0.1)) % 3 for length in lengths])
+    return 1.2 * np.eye(3, 5)[y] + random.normal(size=(len(y), 5)), y, lengths

@@ -5,11 +5,29 @@ import numpy as np
 import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
-from libnbl import Auto, LogisticRegression, LogisticRegressionCV, NaiveBayes, NearestMean, SemiSupervised, ShrinkageLDA
+from libnbl import (
+    CRF,
+    HMM,
+    Auto,
+    LogisticRegression,
+    LogisticRegressionCV,
+    NaiveBayes,
+    NearestMean,
+    SemiSupervised,
+    ShrinkageLDA,
+)
 from libnbl.errors import InputError
 
 CALIBRATED = [NearestMean(), ShrinkageLDA(), LogisticRegressionCV(), SemiSupervised(), Auto()]
-HEADS = [NaiveBayes(), NaiveBayes(variance_floor=1e-9), NaiveBayes("bernoulli"), LogisticRegression(), *CALIBRATED]
+HEADS = [
+    NaiveBayes(),
+    NaiveBayes(variance_floor=1e-9),
+    NaiveBayes("bernoulli"),
+    LogisticRegression(),
+    *CALIBRATED,
+    HMM(),
+    CRF(),
+]
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")

@@ -15,7 +15,9 @@ Curve = dict[int, Errors]
 Curves = dict[str, dict[str, dict[str, Curve]]]
 
 
-def curves_of(correctness: pa.Table, test_rows: Mapping[str, int]) -> Curves:
+def curves_of(
+    correctness: pa.Table, test_rows: Mapping[str, int], test_lengths: Mapping[str, list[int] | None]
+) -> Curves:
     """A size at which any seed failed is left out, so that what remains is paired."""
     cells = defaultdict(list)
     for row in correctness.to_pylist():
@@ -24,5 +26,7 @@ def curves_of(correctness: pa.Table, test_rows: Mapping[str, int]) -> Curves:
     for (dataset, backbone, head, m), by_seed in cells.items():
         if None not in by_seed:
             mistakes = ~np.array([unpack_correct(bits, test_rows[dataset]) for bits in by_seed])
-            curves.setdefault(dataset, {}).setdefault(backbone, {}).setdefault(head, {})[m] = Errors.of(mistakes)
+            curves.setdefault(dataset, {}).setdefault(backbone, {}).setdefault(head, {})[m] = Errors.of(
+                mistakes, test_lengths[dataset]
+            )
     return curves

@@ -35,8 +35,13 @@ class Errors:
     by_row: Floats
 
     @classmethod
-    def of(cls, mistakes: Flags) -> "Errors":
-        return cls(mistakes.mean(axis=1), mistakes.mean(axis=0, dtype=np.float32))
+    def of(cls, mistakes: Flags, lengths: Sequence[int] | None = None) -> "Errors":
+        """A sequence's tokens are not independent, so with `lengths` a row is a sequence: its term in the ratio."""
+        by_seed, by_row = mistakes.mean(axis=1), mistakes.mean(axis=0, dtype=np.float32)
+        if lengths is not None:
+            excess = np.add.reduceat(by_row - by_seed.mean(), np.cumsum(lengths) - lengths)
+            by_row = by_seed.mean() + excess / np.mean(lengths)
+        return cls(by_seed, by_row)
 
     @classmethod
     def average(cls, several: Sequence["Errors"]) -> "Errors":

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d
+from timm.layers.norm_act import BatchNormAct2d
 from timm.models.vision_transformer import Block
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights

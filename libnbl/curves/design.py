@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from libnbl.arrays import Flags, Integers
-from libnbl.curves.subsets import Sampler
+from libnbl.arrays import Array, Flags, Integers
+from libnbl.curves.subsets import Sampler, SequenceSampler
 from libnbl.errors import InputError, some
 
 FOLDS = 5
@@ -26,10 +26,13 @@ class Split(NamedTuple):
 
 
 class Holdout:
-    """`sampler` has all the rows that are ever fitted on, and `test_codes` the classes of those scored."""
+    """`sampler` has all the rows that are ever fitted on, and `test_codes` the classes of those scored.
 
-    def __init__(self, sampler: Sampler, test_codes: Integers) -> None:
-        self.sampler, self.test_codes = sampler, test_codes
+    If rows are tokens, a run of equal `test_keys` is a sequence.
+    """
+
+    def __init__(self, sampler: Sampler, test_codes: Integers, test_keys: Array | None = None) -> None:
+        self.sampler, self.test_codes, self.test_keys = sampler, test_codes, test_keys
 
     def splits(self, seed: int) -> list[Split]:
         return [Split(self.sampler, np.arange(len(self.sampler.codes)))]
@@ -39,7 +42,7 @@ class Holdout:
         classes = len(self.sampler.classes)
         if sizes is None and shots is None:
             rows = self._most_rows(seeds)
-            series = (classes * step * 10**power for power in count() for step in (1, 2, 5))
+            series = (self.sampler.first_size * step * 10**power for power in count() for step in (1, 2, 5))
             return self.cut_to_fit([*takewhile(lambda m: m <= 0.8 * rows, series), rows], seeds)
         asked = sizes if sizes is not None else [shot * classes for shot in shots or ()]
         for m in asked:
@@ -58,7 +61,7 @@ class Holdout:
         return usable or self.grid([rows], None, seeds)
 
     def _most_rows(self, seeds: int) -> int:
-        return min(len(split.train) for seed in range(seeds) for split in self.splits(seed))
+        return min(split.sampler.size for seed in range(seeds) for split in self.splits(seed))
 
     def _check(self, m: int, seeds: int) -> None:
         for seed in range(seeds):
@@ -79,7 +82,8 @@ class CrossValidation(Holdout):
         self.scored = np.flatnonzero(~np.isin(self.units, pairs[is_lonely[pairs[:, 1]], 0]))
         if not len(self.scored):
             raise InputError("no row can be held out; a class needs two different rows or groups")
-        super().__init__(sampler, sampler.codes[self.scored])
+        keys = sampler.keys[self.scored] if isinstance(sampler, SequenceSampler) else None
+        super().__init__(sampler, sampler.codes[self.scored], keys)
         self._dealt: dict[int, list[Split]] = {}
 
     def splits(self, seed: int) -> list[Split]:

@@ -1,12 +1,14 @@
 """One feature set under one design: everything that a point of a curve needs."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
 from libnbl.curves.design import FOLDS, Holdout, Split
-from libnbl.curves.fitting import Outcome, Sample, Trial, fit_and_score, fit_head
+from libnbl.curves.fitting import Inspector, Outcome, Sample, Trial, fit_and_score, fit_head
+from libnbl.heads.chains import run_lengths
 from libnbl.heads.linear import LinearHead
 from libnbl.heads.pool import Pool
 
@@ -21,6 +23,8 @@ class Evaluation:
     def __init__(
         self, design: Holdout, sample: Sample, unlabelled: Floats | None = None, pooled: Integers | None = None
     ) -> None:
+        if design.test_keys is not None:
+            sample = replace(sample, train_keys=design.sampler.keys, test_keys=design.test_keys[: len(sample.test)])
         self.design, self.sample, self.unlabelled = design, sample, unlabelled
         self.pool: Pool | None = None
         if unlabelled is not None and pooled is not None:
@@ -31,24 +35,30 @@ class Evaluation:
             self.unlabelled = None
         self._fold_pools: dict[bytes, Pool] = {}
 
-    def outcome(self, head: Any, m: int, seed: int) -> Outcome:
+    def outcome(self, head: Any, m: int, seed: int, inspect: Inspector | None = None) -> Outcome:
         splits = self.design.splits(seed)
         trials = [
             Trial(self._sample_for(split), split.subset(m, seed), self._pool_for(head, split)) for split in splits
         ]
         tested = [split.test for split in splits if split.test is not None]
-        return fit_and_score(head, trials, np.argsort(np.concatenate(tested)) if tested else None)
+        return fit_and_score(head, trials, np.argsort(np.concatenate(tested)) if tested else None, inspect)
 
     def final_fit(self, head: LinearHead) -> LinearHead:
         """On every label, the test rows' too: this head is for use, and is never scored."""
         train = np.arange(len(self.sample.train))
         pool = self._pool_for(head, Split(self.design.sampler, train, None if len(self.sample.test) else train[:0]))
         features = np.concatenate([self.sample.train, self.sample.test])
-        return fit_head(head, features, np.concatenate([self.sample.train_codes, self.sample.test_codes]), pool)
+        parts = [keys for keys in (self.sample.train_keys, self.sample.test_keys) if keys is not None and len(keys)]
+        lengths = np.concatenate([run_lengths(keys) for keys in parts]) if parts else None
+        return fit_head(
+            head, features, np.concatenate([self.sample.train_codes, self.sample.test_codes]), pool, lengths
+        )
 
     def _sample_for(self, split: Split) -> Sample:
-        train, codes = self.sample.train, self.sample.train_codes
-        return self.sample if split.test is None else Sample(train, codes, train[split.test], codes[split.test])
+        if (rows := split.test) is None:
+            return self.sample
+        train, codes, keys = self.sample.train, self.sample.train_codes, self.sample.train_keys
+        return Sample(train, codes, train[rows], codes[rows], keys, None if keys is None else keys[rows])
 
     def _pool_for(self, head: Any, split: Split) -> Pool | None:
         if not getattr(head, "uses_pool", False):

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -15,10 +15,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from libnbl.arrays import Flags, Floats, Integers
-from libnbl.curves.metrics import commonest_confusions, error_metrics, probability_metrics, top5_error
+from libnbl.arrays import Array, Flags, Floats, Integers
+from libnbl.curves.metrics import commonest_confusions, error_metrics, probability_metrics, sequence_error, top5_error
 from libnbl.curves.scaling import scale_in_place
 from libnbl.errors import first_line
+from libnbl.heads.chain_head import ChainHead
+from libnbl.heads.chains import run_lengths
 from libnbl.heads.linear import LinearHead, Scaling
 from libnbl.heads.pool import Pool
 
@@ -28,7 +30,8 @@ CELL_SCHEMA = pa.schema(
 )
 METRIC_SCHEMA = pa.schema(
     {
-        **dict.fromkeys(("error", "balanced_error", "top5_error", "log_loss", "ece", "fit_seconds"), pa.float64()),
+        **dict.fromkeys(("error", "balanced_error", "top5_error", "sequence_error"), pa.float64()),
+        **dict.fromkeys(("log_loss", "ece", "fit_seconds"), pa.float64()),
         "iterations": pa.int64(),
         "converged": pa.bool_(),
     }
@@ -45,20 +48,31 @@ _Head = TypeVar("_Head")
 
 @dataclass(frozen=True)
 class Sample:
-    """Finite features, and labels numbered from 0."""
+    """Finite features, and labels numbered from 0. If rows are tokens, a run of equal keys is a sequence."""
 
     train: Floats
     train_codes: Integers
     test: Floats
     test_codes: Integers
+    train_keys: Array | None = None
+    test_keys: Array | None = None
 
 
 class Trial(NamedTuple):
-    """The training rows to fit on, which hold every class, and the pool for a head that takes one."""
+    """The training rows to fit on, and the pool for a head that takes one."""
 
     sample: Sample
     rows: Integers
     pool: Pool | None = None
+
+    @property
+    def lengths(self) -> Integers | None:
+        keys = self.sample.train_keys
+        return None if keys is None else run_lengths(keys[self.rows])
+
+
+# Given a fitted head, its trial and its outcome, returns more for the outcome.
+Inspector = Callable[[Any, Trial, Outcome], Outcome]
 
 
 class _Predictions(NamedTuple):
@@ -67,23 +81,27 @@ class _Predictions(NamedTuple):
     probabilities: Floats | None
 
 
-def fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | None = None) -> Outcome:
+def fit_and_score(
+    head: Any, trials: Sequence[Trial], order: Integers | None = None, inspect: Inspector | None = None
+) -> Outcome:
     """Fit a copy of `head` for each trial, and score all their test rows together, put in `order`."""
     try:
         with sklearn.config_context(assume_finite=True), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
-            outcome = _fit_and_score(head, trials, slice(None) if order is None else order)
+            outcome, fitted = _fit_and_score(head, trials, slice(None) if order is None else order)
+            outcome |= inspect(fitted, trials[-1], outcome) if inspect else {}
     except Exception as error:  # One bad fit must not cost the others their results.
         return failed(error)
     return outcome | {"converged": not any(issubclass(each.category, ConvergenceWarning) for each in caught)}
 
 
-def fit_head(head: _Head, subset: Floats, codes: Integers, pool: Pool | None) -> _Head:
+def fit_head(head: _Head, subset: Floats, codes: Integers, pool: Pool | None, lengths: Integers | None = None) -> _Head:
     """A fitted copy that takes raw features. It scales `subset` in place."""
     fitted = clone(head, safe=False)
     scaling: Scaling = getattr(head, "scaling", "none")
     offset, factor = scale_in_place(subset, scaling)
-    fitted.fit(subset, codes, **({"pool": pool} if pool else {}))
+    context = {"lengths": lengths} if isinstance(head, ChainHead) else {"pool": pool} if pool else {}
+    fitted.fit(subset, codes, **context)
     if scaling != "none" and isinstance(fitted, LinearHead):
         fitted.absorb_scaling(offset, factor)  # Cheaper than rescaling the test set for every fit.
     elif scaling != "none":
@@ -99,23 +117,35 @@ def unpack_correct(bits: bytes, test_rows: int) -> Flags:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=test_rows).view(np.bool_)
 
 
-def _predict(fitted: Any, test: Floats) -> _Predictions:
-    if isinstance(fitted, LinearHead):
-        scores = fitted.class_scores(test)
-        return _Predictions(scores.argmax(axis=1), scores, softmax(scores, axis=1))
-    probabilities = fitted.predict_proba(test) if hasattr(fitted, "predict_proba") else None
-    return _Predictions(fitted.predict(test), probabilities, probabilities)
+def _predict(fitted: Any, sample: Sample) -> _Predictions:
+    if isinstance(fitted, LinearHead) and not isinstance(fitted, ChainHead):
+        scores = fitted.class_scores(sample.test)
+        classes, probabilities = fitted.classes_[scores.argmax(axis=1)], softmax(scores, axis=1)
+    else:
+        is_chain = isinstance(fitted, ChainHead) and sample.test_keys is not None
+        given = (sample.test, run_lengths(cast(Array, sample.test_keys))) if is_chain else (sample.test,)
+        classes = fitted.predict(*given)
+        if not hasattr(fitted, "predict_proba"):
+            return _Predictions(classes, None, None)
+        scores = probabilities = fitted.predict_proba(*given)
+    if sample.train_keys is None:
+        return _Predictions(classes, scores, probabilities)
+    # A few sequences may lack a class.
+    every = np.zeros((len(classes), sample.train_codes.max() + 1))
+    every[:, fitted.classes_] = probabilities
+    return _Predictions(classes, every, every)
 
 
-def _fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | slice) -> Outcome:
+def _fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | slice) -> tuple[Outcome, Any]:
     seconds, iterations, predictions = 0.0, [], []
-    for sample, rows, pool in trials:
+    for trial in trials:
+        sample, rows, pool = trial
         started = time.perf_counter()
-        fitted = fit_head(head, sample.train[rows], sample.train_codes[rows], pool)
+        fitted = fit_head(head, sample.train[rows], sample.train_codes[rows], pool, trial.lengths)
         seconds += time.perf_counter() - started
         if (count := getattr(fitted, "n_iter_", None)) is not None:
             iterations.append(int(np.max(count)))
-        predictions.append(_predict(fitted, sample.test))
+        predictions.append(_predict(fitted, sample))
 
     def joined(parts: Sequence[Any]) -> Any:
         return parts[0] if len(parts) == 1 or parts[0] is None else np.concatenate(parts)[order]
@@ -132,4 +162,6 @@ def _fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | slice) 
         "correct": np.packbits(correct).tobytes(),
         "confusions": commonest_confusions(predicted, truth).tobytes(),
     }
-    return outcome | error_metrics(correct, truth) | details
+    if (keys := joined([trial.sample.test_keys for trial in trials])) is not None:
+        outcome["sequence_error"] = sequence_error(correct, run_lengths(keys))
+    return outcome | error_metrics(correct, truth) | details, fitted

@@ -9,14 +9,15 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array, check_X_y
 
-from libnbl.arrays import Floats, Integers
+from libnbl.arrays import Array, Floats, Integers
 from libnbl.curves.classes import number_classes
 from libnbl.curves.design import Holdout
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import NO_BACKBONE, RESULT_SCHEMA, Outcome, Sample
-from libnbl.curves.subsets import Sampler, Sampling
+from libnbl.curves.subsets import Sampler, Sampling, SequenceSampler
 from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes
+from libnbl.heads.chains import checked_lengths
 from libnbl.heads.linear import LinearHead
 
 
@@ -32,6 +33,8 @@ def learning_curve(
     seeds: int = 5,
     sampling: Sampling = "stratified",
     unlabelled: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    test_lengths: ArrayLike | None = None,
     dataset: str = "data",
     backbone: str = NO_BACKBONE,
 ) -> pa.Table:
@@ -42,6 +45,8 @@ def learning_curve(
     labels per class; with neither, the sizes run from one label per class to all rows.
 
     A head that learns from a pool gets the rows of `X` and `unlabelled` without labels, less any copy of a test row.
+
+    With `lengths` and `test_lengths`, rows are the tokens of sequences that long, and `sizes` counts sequences.
 
     The subsets depend on `y` and not on `X`, so curves for two backbones' features of the same rows are paired.
     `dataset` and `backbone` only fill those columns. A fit that raises has its cause in `failure`.
@@ -58,8 +63,11 @@ def learning_curve(
     if test.shape[1] != train.shape[1]:
         raise InputError(f"X has {train.shape[1]} features and X_test has {test.shape[1]}")
     classes, train_codes, test_codes = number_classes(train_labels.tolist(), test_labels.tolist())
-    sampler = Sampler(train_codes, np.arange(len(train), dtype=np.uint64), classes, sampling, shots is not None)
-    design = Holdout(sampler, test_codes)
+    if (lengths is None) != (test_lengths is None):
+        raise InputError("give both lengths and test_lengths, or neither")
+    kind = Sampler if lengths is None else SequenceSampler
+    sampler = kind(train_codes, _keys(lengths, len(train)), classes, sampling, shots is not None)
+    design = Holdout(sampler, test_codes, None if lengths is None else _keys(test_lengths, len(test)))
     grid = design.grid(sizes, shots, seeds)
     sample = Sample(train, train_codes, test, test_codes)
     if any(getattr(head, "uses_pool", False) for head in heads.values()):
@@ -71,7 +79,7 @@ def learning_curve(
     outcomes: dict[tuple[str, int, int], Outcome] = {}
     for seed, m, (name, head) in product(range(seeds), grid, heads.items()):
         # All rows are the same subset for every seed.
-        repeats = seed > 0 and m == len(train) and isinstance(head, LinearHead)
+        repeats = seed > 0 and m == sampler.size and isinstance(head, LinearHead)
         outcomes[name, m, seed] = outcomes[name, m, 0] if repeats else evaluation.outcome(head, m, seed)
     results = [
         {"dataset": dataset, "backbone": backbone, "head": name, "m": m, "seed": seed, **outcomes[name, m, seed]}
@@ -80,6 +88,11 @@ def learning_curve(
         for seed in range(seeds)
     ]
     return pa.Table.from_pylist(results, RESULT_SCHEMA)
+
+
+def _keys(lengths: ArrayLike | None, rows: int) -> Array:
+    counts = np.ones(rows, int) if lengths is None else checked_lengths(lengths, rows)
+    return np.repeat(np.arange(len(counts), dtype=np.uint64), counts)
 
 
 def _not_among(rows: Floats, others: Floats) -> Integers:

@@ -18,6 +18,11 @@ def error_metrics(correct: Flags, truth: Integers) -> dict[str, float]:
     }
 
 
+def sequence_error(correct: Flags, lengths: Integers) -> float:
+    """The share of sequences with any token wrong."""
+    return float(1 - np.logical_and.reduceat(correct, np.cumsum(lengths) - lengths).mean())
+
+
 def top5_error(scores: Floats, truth: Integers) -> float | None:
     """None with five classes or fewer. Ties go to the lower class, as in `argmax`."""
     if scores.shape[1] <= 5:

@@ -8,6 +8,7 @@ import numpy as np
 
 from libnbl.arrays import Array, Integers
 from libnbl.errors import InputError, some, unknown_name
+from libnbl.heads.chains import run_lengths
 
 Sampling = Literal["stratified", "uniform"]
 SAMPLING_VERSION = 1
@@ -36,6 +37,16 @@ class Sampler:
             raise unknown_name("sampling", self.sampling, get_args(Sampling))
         self.counts = np.bincount(self.codes, minlength=len(self.classes))
 
+    @property
+    def size(self) -> int:
+        """The largest m."""
+        return len(self.codes)
+
+    @property
+    def first_size(self) -> int:
+        """Where the default grid starts."""
+        return len(self.classes)
+
     def subset(self, m: int, seed: int) -> Integers:
         """Row numbers, ascending, so that equal sets give equal fits."""
         self._check_size(m)
@@ -50,6 +61,20 @@ class Sampler:
         self._check_size(m)
         if self.sampling == "uniform":
             self._uniform(m, seed)
+
+    def acceptance(self, m: int) -> float:
+        """The chance that one uniform draw of m rows has every class.
+
+        Keep each row with chance m / rows: it is the chance of m rows and no empty class, over that of m rows.
+        Both are coefficients of generating functions, read off their values on the unit circle.
+        """
+        rows = len(self.codes)
+        kept, circle = m / rows, np.exp(2j * np.pi * np.arange(rows + 1) / (rows + 1))
+        one_row = 1 - kept + kept * circle
+        no_class_empty = np.ones_like(circle)
+        for size, classes in zip(*np.unique_counts(self.counts), strict=True):
+            no_class_empty *= (one_row**size - (1 - kept) ** size) ** classes
+        return min(1.0, float(np.vdot(circle**m, no_class_empty).real / np.vdot(circle**m, one_row**rows).real))
 
     def luck(self, seed: int) -> Array:
         """A random number per row that depends on that row alone, so a new row disturbs only the subsets it enters."""
@@ -90,6 +115,39 @@ class Sampler:
             f"{_MOST_DRAWS} uniform draws of {m} rows each missed one of the {len(self.classes)} classes; "
             "ask for a larger size, or for stratified sampling"
         )
+
+
+class SequenceSampler(Sampler):
+    """Rows are tokens, a run of equal `keys` is a sequence, and m counts sequences.
+
+    stratified: the first m of one seeded order. uniform: a fresh draw at every size. Either may miss a class.
+    """
+
+    first_size = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.equal_classes:
+            raise InputError("shots do not apply to sequences; give sizes, which count sequences")
+        self.lengths = run_lengths(self.keys)
+
+    @property
+    def size(self) -> int:
+        return len(self.lengths)
+
+    def subset(self, m: int, seed: int) -> Integers:
+        if not isinstance(m, int | np.integer) or not 1 <= m <= self.size:
+            raise InputError(f"size {m!r} must be a whole number of sequences, from 1 to the {self.size} for training")
+        luck = self.luck(seed)[np.cumsum(self.lengths) - 1]
+        if self.sampling == "uniform":
+            luck = _scramble(luck ^ _scramble(np.array([m], np.uint64)))
+        is_chosen = np.zeros(self.size, bool)
+        is_chosen[np.argpartition(luck, m - 1)[:m]] = True
+        return np.flatnonzero(np.repeat(is_chosen, self.lengths))
+
+    def check(self, m: int, seed: int) -> None:
+        if not np.ptp(self.codes[self.subset(m, seed)]):
+            raise InputError(f"the {m} sequences of seed {seed} have only one class; ask for a larger size")
 
 
 def _scramble(values: Array) -> Array:

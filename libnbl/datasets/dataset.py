@@ -40,6 +40,7 @@ class Dataset:
     features: Floats | None = None
     columns: list[str] | None = None
     notes: tuple[str, ...] = ()
+    has_sequences: bool = False
 
 
 def make_rows(

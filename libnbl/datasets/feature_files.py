@@ -19,7 +19,8 @@ from libnbl.errors import InputError, first_line, some
 
 MAX_FEATURES = 65_536
 SUFFIXES = (".parquet", ".csv", ".tsv", ".npz")
-_IN_ANY_CASE = ("label", "features", "split", "group")
+_IN_ANY_CASE = ("label", "features", "split", "group", "sequence", "position")
+_ARRAYS = {"y": "label", "group": "group", "sequence": "sequence", "position": "position"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _from_archive(file: Path) -> FeatureFile:
         if "X" not in archive.files:
             raise InputError(f"{file} must hold arrays called X and y; it has {some(archive.files)}")
         features = archive["X"]
-        others = {name: archive[key] for key, name in (("y", "label"), ("group", "group")) if key in archive.files}
+        others = {name: archive[key] for key, name in _ARRAYS.items() if key in archive.files}
     is_matrix = features.ndim == 2 and features.dtype.kind in "fiub" and len(features) > 0
     if not is_matrix or any(values.size != len(features) for values in others.values()):
         raise InputError(

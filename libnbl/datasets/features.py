@@ -11,12 +11,14 @@ from libnbl.arrays import Floats
 from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, make_rows, read_parts, split_by_column
 from libnbl.datasets.feature_files import SUFFIXES, FeatureFile, read_feature_file
 from libnbl.datasets.labels import column_labels, group_names
+from libnbl.datasets.sequences import COLUMNS, as_tokens, sequences_in
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_bytes, digest_values
 
 
 def open_features(path: Path, group_column: str | None) -> Dataset:
     files: list[FeatureFile] = []
+    chained: set[bool] = set()
 
     def read(file: Path, part: Part) -> pa.Table:
         table = read_feature_file(file, files[0].columns if files else None, group_column)
@@ -33,18 +35,23 @@ def open_features(path: Path, group_column: str | None) -> Dataset:
         ids = [digest_bytes(row.data) for row in table.features]
         names = [f"{file.name}:{position}" for position in range(count)]
         groups = group_names(table.others, group_column, file)
+        if sequences := sequences_in(table.others, file):
+            ids, groups = as_tokens(sequences, ids, labels, groups or [None] * count, file)
+        chained.add(bool(sequences))
         return make_rows(ids, names, labels, part, groups, position=start + np.arange(count))
 
     rows, notes = read_parts(_find_parts(path), read)
-    first = files[0]
+    if len(chained) > 1:
+        raise InputError(f"{path}: only some of its files have the columns sequence and position")
+    first, has_sequences = files[0], chained.pop()
     if len(files) == 1 and "split" in first.others:
         rows, notes = split_by_column(rows, first.others["split"], path)
-    if ignored := sorted(first.others.keys() - {"", "label", "split", "group", group_column}):
+    if ignored := sorted(first.others.keys() - {"", "label", "split", "group", group_column, *COLUMNS * has_sequences}):
         notes += (f"These columns are not features: {some([repr(name) for name in ignored])}.",)
-    if len(rows["id"].unique()) < len(rows) and _rows_tie_by_chance(first.features):
+    if not has_sequences and len(rows["id"].unique()) < len(rows) and _rows_tie_by_chance(first.features):
         rows = rows.set_column(0, "id", pa.array(_numbered(rows["id"].to_pylist())))
     features = np.concatenate([file.features for file in files]) if files[1:] else first.features
-    return Dataset(rows, features=features, columns=first.columns, notes=notes)
+    return Dataset(rows, None, features, first.columns, notes, has_sequences)
 
 
 def _rows_tie_by_chance(features: Floats) -> bool:

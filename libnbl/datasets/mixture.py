@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, softmax
 
 from libnbl.arrays import Floats, Integers
 
@@ -35,6 +35,14 @@ class Mixture:
         """The means lie on one line, so the best rule cuts it midway between neighbours."""
         gaps = np.diff(self._means) * np.linalg.norm(1 / self._deviations)
         return float(2 * ndtr(-gaps / 2).sum() / self.classes)
+
+    def posterior(self, features: Floats) -> Floats:
+        """The true probability of each class, for each row."""
+        plain = (features + 1) * 2.0 ** (self.classes - 3) if self.classes > 2 else features
+        precisions = self._deviations**-2
+        return np.asarray(
+            softmax(np.outer(plain @ precisions, self._means) - precisions.sum() * self._means**2 / 2, axis=1)
+        )
 
     def draw(self, rows: int, seed: int, *, test: bool = False) -> tuple[Floats, Integers]:
         """The first `rows` of one endless sample, whose first 2K rows hold every class."""

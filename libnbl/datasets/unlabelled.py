@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from libnbl.arrays import Floats
 from libnbl.datasets.columns import ID_NAME
-from libnbl.datasets.feature_files import read_feature_file
+from libnbl.datasets.feature_files import FeatureFile, read_feature_file
 from libnbl.datasets.folder import find_images, printable
 from libnbl.datasets.parquet import read_embedded, scan_parquet
 from libnbl.errors import InputError
@@ -27,9 +26,9 @@ def named_images(path: Path) -> Iterator[tuple[str, bytes]]:
         yield printable(str(path)), path.read_bytes()
 
 
-def named_features(path: Path, columns: list[str] | None) -> tuple[list[str], Floats]:
+def named_features(path: Path, columns: list[str] | None) -> tuple[list[str], FeatureFile]:
     """Each row's id, from the table's first column that holds one, or else its number from 0."""
     table = read_feature_file(path, columns)
     ids = next((column for name, column in table.others.items() if ID_NAME.fullmatch(name)), None)
     has_ids = ids is not None and ids.null_count == 0
-    return list(map(str, ids.to_pylist() if ids and has_ids else range(len(table.features)))), table.features
+    return list(map(str, ids.to_pylist() if ids and has_ids else range(len(table.features)))), table

@@ -5,7 +5,9 @@ from typing import Any
 
 from libnbl.errors import InputError, unknown_name
 from libnbl.heads.auto import Auto
+from libnbl.heads.crf import CRF
 from libnbl.heads.discriminant import ShrinkageLDA
+from libnbl.heads.hmm import HMM
 from libnbl.heads.linear import LinearHead
 from libnbl.heads.logistic import LogisticRegression
 from libnbl.heads.logistic_cv import LogisticRegressionCV
@@ -14,6 +16,8 @@ from libnbl.heads.nearest_mean import NearestMean
 from libnbl.heads.semi import SemiSupervised
 
 __all__ = [
+    "CRF",
+    "HMM",
     "Auto",
     "LogisticRegression",
     "LogisticRegressionCV",
@@ -32,6 +36,8 @@ HEADS: dict[str, type[LinearHead]] = {
     "lda": ShrinkageLDA,
     "semi": SemiSupervised,
     "auto": Auto,
+    "hmm": HMM,
+    "crf": CRF,
 }
 
 

@@ -1,10 +1,12 @@
 """Preconditioned L-BFGS for smooth, convex, positive objectives."""
 
 import math
+import warnings
 from collections import deque
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from libnbl.arrays import Floats
 
@@ -38,6 +40,7 @@ class _Pair(NamedTuple):
     curvature: float
 
 
+@np.errstate(over="ignore", invalid="ignore")  # It raises on a slope that is not finite.
 def minimise(objective: Objective, tolerance: float, max_iterations: int) -> tuple[int, bool]:
     """Returns the number of iterations, and whether the value is within `tolerance` of its minimum.
 
@@ -69,6 +72,10 @@ def minimise(objective: Objective, tolerance: float, max_iterations: int) -> tup
         earlier, gradient = gradient, objective.gradient()
         history.append(_Pair(step * direction, gradient - earlier, step * (end_slope - slope)))
     return max_iterations, False
+
+
+def warn_unconverged(model: str, iterations: int, C: float) -> None:
+    warnings.warn(f"{model} did not converge in {iterations} iterations at C = {C:g}", ConvergenceWarning, stacklevel=4)
 
 
 def _direction(objective: Objective, gradient: Floats, history: deque[_Pair]) -> Floats:

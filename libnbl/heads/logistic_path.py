@@ -1,13 +1,10 @@
 """Logistic regression on one set of rows, for one C after another, each from the last solution."""
 
-import warnings
-
 import numpy as np
 from scipy.linalg import solve_triangular
-from sklearn.exceptions import ConvergenceWarning
 
 from libnbl.arrays import Floats, Integers
-from libnbl.heads.lbfgs import minimise
+from libnbl.heads.lbfgs import minimise, warn_unconverged
 from libnbl.heads.logistic_objective import LogisticObjective
 
 _USUAL_ITERATIONS = 15
@@ -29,11 +26,9 @@ class LogisticPath:
         """Weights and intercepts, a row per class; sets `iterations` and `converged`."""
         # Two classes get the rows -w/2 and w/2, whose penalty is half that of scikit-learn's single row w.
         self.objective.begin(C / 2 if len(self.objective.point) == 2 else C)
-        with np.errstate(over="ignore", invalid="ignore"):
-            self.iterations, self.converged = minimise(self.objective, tolerance, max_iterations)
+        self.iterations, self.converged = minimise(self.objective, tolerance, max_iterations)
         if not self.converged:
-            message = f"logistic regression did not converge in {self.iterations} iterations at C = {C:g}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warn_unconverged("logistic regression", self.iterations, C)
         point = self.objective.point.astype(np.float64)
         weights = self.span.expand(point[:, :-1]) if self.span else point[:, :-1]
         return weights, point[:, -1] - weights @ self.mean

@@ -21,7 +21,8 @@ class NaiveBayes(LinearHead):
 
     Parameters
     ----------
-    distribution : "gaussian" or "bernoulli"
+    distribution : "gaussian", "bernoulli" or "auto"
+        "auto" is Bernoulli if every value is 0 or 1.
     variance_floor : "auto" or float
         A number is added to every variance; the paper adds 1e-9, under which a feature that happens to be
         constant within classes outweighs all others. "auto" ignores such a feature, and keeps every other
@@ -35,10 +36,11 @@ class NaiveBayes(LinearHead):
     """
 
     cost = 0.0
+    thresholds_: Floats | None
 
     def __init__(
         self,
-        distribution: Literal["gaussian", "bernoulli"] = "gaussian",
+        distribution: Literal["auto", "gaussian", "bernoulli"] = "gaussian",
         *,
         variance_floor: float | Literal["auto"] = "auto",
         alpha: float = 1.0,
@@ -53,7 +55,7 @@ class NaiveBayes(LinearHead):
 
     def check_parameters(self) -> None:
         super().check_parameters()
-        self._check_choice("distribution", ("gaussian", "bernoulli"))
+        self._check_choice("distribution", ("gaussian", "bernoulli", "auto"))
         floor = self.variance_floor
         self._check("variance_floor", floor == "auto" or (is_number(floor) and floor > 0), '"auto" or above 0')
         self._check_positive("alpha")
@@ -62,10 +64,10 @@ class NaiveBayes(LinearHead):
     def _solve(self, features: Floats, codes: Integers, class_count: int) -> tuple[Floats, Floats]:
         counts = np.bincount(codes, minlength=class_count)
         self.class_prior_ = counts / len(codes)
-        if self.distribution == "bernoulli":
-            self.thresholds_: Floats = np.full(features.shape[1], self.threshold, features.dtype)
+        is_bernoulli = is_binary(features) if self.distribution == "auto" else self.distribution == "bernoulli"
+        self.thresholds_ = np.full(features.shape[1], self.threshold, features.dtype) if is_bernoulli else None
         self.means_, self.variances_ = class_moments(self.input_transform()(features), codes, class_count)
-        weights, offsets = self._bernoulli(counts) if self.distribution == "bernoulli" else self._gaussian(counts)
+        weights, offsets = self._bernoulli(counts) if is_bernoulli else self._gaussian(counts)
         return weights, offsets + np.log(self.class_prior_)
 
     def _gaussian(self, counts: Integers) -> tuple[Floats, Floats]:
@@ -92,13 +94,17 @@ class NaiveBayes(LinearHead):
         return log_on - log_off, log_off.sum(axis=1)
 
     def input_transform(self) -> InputTransform:
-        return InputTransform(thresholds=self.thresholds_ if self.distribution == "bernoulli" else None)
+        return InputTransform(thresholds=self.thresholds_)
 
     def absorb_scaling(self, offset: Floats, factor: Floats) -> None:
-        if self.distribution == "bernoulli":
+        if self.thresholds_ is not None:
             self.thresholds_ = offset + self.thresholds_ / factor
         else:
             super().absorb_scaling(offset, factor)
+
+
+def is_binary(features: Floats) -> bool:
+    return bool(((features == 0) | (features == 1)).all())
 
 
 def class_moments(features: Floats, codes: Integers, class_count: int) -> tuple[Floats, Floats]:

@@ -2,48 +2,21 @@
 
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from libnbl.analysis.curves import Curve
 from libnbl.analysis.intervals import Estimate
 from libnbl.curves.fitting import NO_BACKBONE
 from libnbl.files import safe_name
+from libnbl.report.bound_figures import bound_drawings
+from libnbl.report.plotting import COLOURS, WIDTH, Drawing, look, plain_log_ticks, short
 from libnbl.report.tables import Tables
 
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # A name with dollar signs stays text.
-    "pdf.fonttype": 42,
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e6e6e6",
-    "legend.frameon": False,
-    "lines.markersize": 4,
-}
-# Okabe and Ito's palette, with a marker per series so that colour is never the only cue.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "os^Dv<>PX"
-_WIDTH = 4.4
 _DISTRIBUTIONS = {"variances": "pooled variance", "betas": "|β|", "alphas": "\N{GREEK SMALL LETTER ALPHA}"}
-
-
-@dataclass(frozen=True)
-class Drawing:
-    section: str
-    filename: str
-    caption: str
-    figure: Figure
-    is_wide: bool = False
 
 
 def drawings(tables: Tables) -> Iterator[Drawing]:
@@ -63,48 +36,34 @@ def drawings(tables: Tables) -> Iterator[Drawing]:
     for classes, heads_growth in tables.growths.items():
         if not any(growth.needed for growth in heads_growth.values()):
             continue
-        figure = Figure((_WIDTH, 3.2), layout="constrained")
+        figure = Figure((WIDTH, 3.2), layout="constrained")
         axes = figure.add_subplot()
         _series(axes, {head: growth.needed for head, growth in heads_growth.items()})
         axes.set(title=f"Gaussian mixture, K = {classes}", xlabel="Features, n", ylabel="Rows needed, m", yscale="log")
-        _plain_log_ticks(axes.yaxis)
+        plain_log_ticks(axes.yaxis)
         caption = f"Rows to come near the Bayes error with {classes} classes"
         yield Drawing("Simulation", safe_name("simulation", f"k{classes}"), caption, figure)
+    yield from bound_drawings(tables)
 
 
-def _short(name: str, width: int = 42) -> str:
-    """The end of a path or a model's name says more than its start."""
-    return name if len(name) <= width else f"…{name[1 - width :]}"
-
-
-def _look(place: int) -> dict[str, Any]:
-    return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)]}
-
-
-def _band(axes: Axes, points: Mapping[int, Estimate], scale: float, look: dict[str, Any]) -> Any:
+def _band(axes: Axes, points: Mapping[int, Estimate], scale: float, style: dict[str, Any]) -> Any:
     values, lows, highs = scale * np.array([(e.value, e.low, e.high) for e in points.values()]).reshape(-1, 3).T
-    axes.fill_between(list(points), lows, highs, color=look["color"], alpha=0.16, linewidth=0 if len(points) > 1 else 6)
-    return axes.plot(list(points), values, **look)[0]
+    axes.fill_between(
+        list(points), lows, highs, color=style["color"], alpha=0.16, linewidth=0 if len(points) > 1 else 6
+    )
+    return axes.plot(list(points), values, **style)[0]
 
 
 def _series(axes: Axes, series: Mapping[str, Mapping[int, Estimate]], scale: float = 1) -> None:
-    lines = [_band(axes, points, scale, _look(place)) for place, points in enumerate(series.values())]
-    axes.legend(lines, [_short(name, 28) for name in series], ncols=1 + len(series) // 7)
+    lines = [_band(axes, points, scale, look(place)) for place, points in enumerate(series.values())]
+    axes.legend(lines, [short(name, 28) for name in series], ncols=1 + len(series) // 7)
     axes.set_xscale("log")
-    _plain_log_ticks(axes.xaxis)
-
-
-def _plain_log_ticks(axis: Axis) -> None:
-    low, high = axis.get_view_interval()
-    decades = np.log10(high / low)
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.4 else (1,), numticks=8 if decades < 4 else 5))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if 0.001 <= value < 1e6 else f"{value:.0e}"))
+    plain_log_ticks(axes.xaxis)
 
 
 def _learning_curves(tables: Tables, dataset: str, backbone: str, heads: dict[str, Curve]) -> Figure:
     case = tables.regimes.get((dataset, backbone))
-    figure = Figure((_WIDTH, 4.2 if case else 3.2), layout="constrained")
+    figure = Figure((WIDTH, 4.2 if case else 3.2), layout="constrained")
     panels = figure.subplots(2 if case else 1, squeeze=False, sharex=True, height_ratios=[2.4, 1] if case else None)[
         :, 0
     ]
@@ -112,14 +71,14 @@ def _learning_curves(tables: Tables, dataset: str, backbone: str, heads: dict[st
     outlook, (chosen, chosen_head) = tables.forecasts[dataset], tables.final_order(dataset)[0]
     if backbone == chosen and not isinstance(outlook, str):
         ahead = {round(outlook.m * times): outlook.error_at(times) for times in (1, 1.5, 2, 3, 4)}
-        _band(panels[0], ahead, 100, _look(list(heads).index(chosen_head)) | {"marker": "", "linestyle": "--"})
-    title = "\n".join(_short(name) for name in (backbone, dataset) if name != NO_BACKBONE)
+        _band(panels[0], ahead, 100, look(list(heads).index(chosen_head)) | {"marker": "", "linestyle": "--"})
+    title = "\n".join(short(name) for name in (backbone, dataset) if name != NO_BACKBONE)
     panels[0].set(title=title, ylabel="Test error (%)", ylim=(0, None))
-    panels[-1].set_xlabel("Labels, m")
+    panels[-1].set_xlabel(f"{tables.unit(dataset).capitalize()}, m")
     if case:
         panels[1].axhline(0, color="#777777", linewidth=0.8)
         _band(panels[1], case.lead, 100, {"color": "#333333", "marker": "o"})
-        panels[1].set_ylabel(textwrap.fill(f"Lead of {_short(tables.rivals['nb'], 10)} (points)", 12))
+        panels[1].set_ylabel(textwrap.fill(f"Lead of {short(tables.rivals['nb'], 10)} (points)", 12))
         for panel in panels if case.crossover else ():
             panel.axvline(case.crossover and case.crossover.value, color="#777777", linestyle=":")
     return figure
@@ -131,7 +90,7 @@ def _backbones(tables: Tables, dataset: str) -> Figure:
     order = list(tables.ranking[1].get(dataset, backbones))
     budgets = sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]})
     heads = [head["label"] for head in tables.record["study"]["heads"]]
-    figure = Figure((2 * _WIDTH, 1.3 + 0.13 * len(order) * max(2, len(heads))), layout="constrained")
+    figure = Figure((2 * WIDTH, 1.3 + 0.13 * len(order) * max(2, len(heads))), layout="constrained")
     panels = figure.subplots(1, len(budgets), squeeze=False, sharey=True)[0]
     marks = {}
     for panel, m in zip(panels, budgets, strict=True):
@@ -142,17 +101,17 @@ def _backbones(tables: Tables, dataset: str) -> Figure:
             values, lows, highs = 100 * np.array([(e.value, e.low, e.high) for e in rates.values()]).reshape(-1, 3).T
             rows = np.array(list(rates)) + 0.6 * ((place + 0.5) / len(heads) - 0.5)
             marks[head] = panel.errorbar(
-                values, rows, xerr=[values - lows, highs - values], linestyle="", **_look(place)
+                values, rows, xerr=[values - lows, highs - values], linestyle="", **look(place)
             )
         panel.set(title=f"{m:,} labels", xlabel="Test error (%)", xlim=(0, None))
-    panels[0].set_yticks(range(len(order)), [_short(name, 36) for name in order])
+    panels[0].set_yticks(range(len(order)), [short(name, 36) for name in order])
     panels[0].set_ylim(len(order) - 0.5, -0.5)
-    figure.legend(marks.values(), [_short(head, 28) for head in marks], loc="outside right upper")
+    figure.legend(marks.values(), [short(head, 28) for head in marks], loc="outside right upper")
     return figure
 
 
 def _distributions(rows: list[dict[str, Any]]) -> Figure:
-    figure = Figure((2 * _WIDTH, 0.9 + 0.42 * len(rows)), layout="constrained")
+    figure = Figure((2 * WIDTH, 0.9 + 0.42 * len(rows)), layout="constrained")
     panels = figure.subplots(1, len(_DISTRIBUTIONS), sharey=True)
     for panel, (name, label) in zip(panels, _DISTRIBUTIONS.items(), strict=True):
         logs = [np.log10([value for value in row[name] if value > 0]) for row in rows]
@@ -161,11 +120,11 @@ def _distributions(rows: list[dict[str, Any]]) -> Figure:
             counts = np.histogram(values, edges)[0]
             base = place + 0.42
             panel.stairs(
-                base - 0.84 * counts / max(1, counts.max()), 10**edges, baseline=base, fill=True, color=_COLOURS[0]
+                base - 0.84 * counts / max(1, counts.max()), 10**edges, baseline=base, fill=True, color=COLOURS[0]
             )
         panel.set(xscale="log", xlabel=label)
         panel.grid(False, axis="y")
-        _plain_log_ticks(panel.xaxis)
-    panels[0].set_yticks(range(len(rows)), [_short(row["backbone"], 36) for row in rows])
+        plain_log_ticks(panel.xaxis)
+    panels[0].set_yticks(range(len(rows)), [short(row["backbone"], 36) for row in rows])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     return figure

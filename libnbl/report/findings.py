@@ -10,6 +10,7 @@ from libnbl.analysis.curves import Curve
 from libnbl.analysis.forecast import FARTHEST
 from libnbl.curves.fitting import NO_BACKBONE
 from libnbl.errors import some
+from libnbl.report.bounds import bound_findings
 from libnbl.report.formats import candidate_name, in_percent, rounded, size_range
 from libnbl.report.tables import Tables
 
@@ -17,7 +18,14 @@ _MOST_CASES_TOLD = 4
 
 
 def findings(tables: Tables) -> list[str]:
-    return [*_advice(tables), *_ranking(tables), *_regimes(tables), *_growth(tables), *_caveats(tables)]
+    return [
+        *_advice(tables),
+        *_ranking(tables),
+        *_regimes(tables),
+        *_growth(tables),
+        *bound_findings(tables),
+        *_caveats(tables),
+    ]
 
 
 def _case(dataset: str, backbone: str) -> str:
@@ -32,23 +40,24 @@ def _advice(tables: Tables) -> Iterator[str]:
         error = in_percent(error_of_choosing(tables.curves[dataset], m))
         allowing = ", allowing for its having been chosen on these test rows" if others else ""
         tied = f" It is tied with {some(ties, 3)}." if ties else ""
-        expected = f"with {m:,} labels, expect an error of {error}{allowing}"
+        expected = f"with {m:,} {tables.unit(dataset)}, expect an error of {error}{allowing}"
         yield f"For {dataset}, use {candidate_name(chosen)}: {expected}.{tied}"
         yield from _outlook(tables, dataset, tables.curves[dataset][chosen[0]][chosen[1]])
 
 
 def _outlook(tables: Tables, dataset: str, curve: Curve) -> Iterator[str]:
     outlook, target = tables.forecasts[dataset], tables.record["study"]["target_error"]
+    unit = tables.unit(dataset)
     if isinstance(outlook, str):
-        yield f"There is no forecast for more labels: {outlook}."
+        yield f"There is no forecast for more {unit}: {outlook}."
     else:
-        ahead = (f"{in_percent(outlook.error_at(times))} with {times * outlook.m:,} labels" for times in (2, 4))
+        ahead = (f"{in_percent(outlook.error_at(times))} with {times * outlook.m:,} {unit}" for times in (2, 4))
         yield f"The forecast, with 90 % ranges, is {' and '.join(ahead)}."
     if target is None:
         return
     goal = f"An error of {100 * target:g} %"
     if enough := [m for m in curve if all(curve[later].mean <= target for later in curve if later >= m)]:
-        yield f"{goal} is reached with {enough[0]:,} labels."
+        yield f"{goal} is reached with {enough[0]:,} {unit}."
     elif not isinstance(outlook, str):
         needed, farthest = outlook.labels_for(target), f"{FARTHEST * outlook.m:,}"
         low, middle, high = (
@@ -56,9 +65,9 @@ def _outlook(tables: Tables, dataset: str, curve: Curve) -> Iterator[str]:
             for count in (needed.low, needed.value, needed.high)
         )
         if needed.low == inf:
-            yield f"{goal} is out of reach of this curve up to {farthest} labels; try another backbone."
+            yield f"{goal} is out of reach of this curve up to {farthest} {unit}; try another backbone."
         else:
-            yield f"{goal} should take {middle} labels (90 % range: {low} to {high})."
+            yield f"{goal} should take {middle} {unit} (90 % range: {low} to {high})."
 
 
 def _ranking(tables: Tables) -> Iterator[str]:

@@ -1,10 +1,29 @@
-"""Numbers as the report prints them."""
+"""Numbers and tables as the report prints them."""
+
+from dataclasses import dataclass
 
 from libnbl.analysis.advice import Candidate
 from libnbl.analysis.intervals import Estimate
 from libnbl.curves.fitting import NO_BACKBONE
 
 BLANK = "\N{EN DASH}"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The first `text_columns` are words, and the rest numbers."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int
+    note: str = ""
+
+    def without_blank_columns(self) -> "Grid":
+        kept = [place for place in range(len(self.header)) if any(row[place] != BLANK for row in self.rows)]
+        rows = [[row[place] for place in kept] for row in self.rows]
+        text_columns = sum(place < self.text_columns for place in kept)
+        return Grid(self.title, [self.header[place] for place in kept], rows, text_columns, self.note)
 
 
 def percent(estimate: Estimate) -> str:

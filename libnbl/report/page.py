@@ -11,7 +11,7 @@ from libnbl.report.findings import findings
 from libnbl.report.sections import full_grids, page_grids
 from libnbl.report.tables import Tables
 
-_KINDS = ("curves", "backbones", "diagnostics", "simulation")
+_KINDS = ("curves", "backbones", "diagnostics", "simulation", "bounds", "theory")
 
 
 def write_report(out: Path, tables: Tables) -> Path:
@@ -34,7 +34,8 @@ def write_report(out: Path, tables: Tables) -> Path:
 def _save_figures(folder: Path, tables: Tables) -> dict[str, list[dict[str, object]]]:
     from matplotlib import style
 
-    from libnbl.report.figures import STYLE, drawings
+    from libnbl.report.figures import drawings
+    from libnbl.report.plotting import STYLE
 
     folder.mkdir(exist_ok=True)
     outdated = {path for path in folder.iterdir() if is_safe_name(path.stem, *_KINDS)}

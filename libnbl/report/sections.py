@@ -1,7 +1,6 @@
 """The report's tables, as text that the page and the terminal both show."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
@@ -11,37 +10,29 @@ from libnbl.analysis.advice import Place, commonest_mistakes
 from libnbl.analysis.published import DATASETS
 from libnbl.analysis.ranking import Standing
 from libnbl.analysis.regimes import NEAR
-from libnbl.report.formats import BLANK, candidate_name, exponent, percent, rounded, size_range
+from libnbl.report.bounds import bound_grids
+from libnbl.report.formats import BLANK, Grid, candidate_name, exponent, percent, rounded, size_range
 from libnbl.report.tables import Tables
 
 _SIZES_IN_SUMMARY = 7
 _CONFUSIONS_SHOWN = 5
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The first `text_columns` are words, and the rest numbers."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    text_columns: int
-    note: str = ""
-
-    def without_blank_columns(self) -> "Grid":
-        kept = [place for place in range(len(self.header)) if any(row[place] != BLANK for row in self.rows)]
-        rows = [[row[place] for place in kept] for row in self.rows]
-        text_columns = sum(place < self.text_columns for place in kept)
-        return Grid(self.title, [self.header[place] for place in kept], rows, text_columns, self.note)
-
-
 def closing_grids(tables: Tables) -> list[Grid]:
-    return [*(_errors(tables, dataset) for dataset in tables.curves), *_simulation(tables)]
+    grids = [grid(tables, dataset) for dataset in tables.curves for grid in (_errors, _sequence_errors)]
+    return [grid for grid in (*grids, *_simulation(tables)) if grid.rows]
 
 
 def page_grids(tables: Tables) -> list[Grid]:
-    advice = [grid for dataset in tables.curves for grid in (_errors(tables, dataset), _confusions(tables, dataset))]
-    grids = [*advice, *_ranking(tables), *_regimes(tables), *_diagnostics(tables), *_simulation(tables)]
+    advice = [grid(tables, dataset) for dataset in tables.curves for grid in (_errors, _sequence_errors, _confusions)]
+    grids = [
+        *advice,
+        *_ranking(tables),
+        *_regimes(tables),
+        *_diagnostics(tables),
+        *_simulation(tables),
+        *bound_grids(tables),
+    ]
     return [grid.without_blank_columns() for grid in grids if grid.rows]
 
 
@@ -49,11 +40,15 @@ def full_grids(tables: Tables) -> list[Grid]:
     return [_budgets(tables, dataset) for dataset in tables.curves]
 
 
+def _a_few(sizes: list[int]) -> list[int]:
+    return sorted(
+        {sizes[round(step * (len(sizes) - 1) / (_SIZES_IN_SUMMARY - 1))] for step in range(_SIZES_IN_SUMMARY)}
+    )
+
+
 def _errors(tables: Tables, dataset: str) -> Grid:
     budgets = tables.places[dataset]
-    sizes = list(budgets)
-    if len(sizes) > _SIZES_IN_SUMMARY:
-        sizes = [sizes[round(step * (len(sizes) - 1) / (_SIZES_IN_SUMMARY - 1))] for step in range(_SIZES_IN_SUMMARY)]
+    sizes = _a_few(list(budgets))
     costs = {
         each["backbone"]: rounded(1000 * each["cost"]["seconds_per_image"], 2)
         for each in tables.record["feature_sets"]
@@ -71,7 +66,20 @@ def _errors(tables: Tables, dataset: str) -> Grid:
     note = (
         "* marks the lowest error at each budget, and all that are tied with it. The cost is extraction on one worker."
     )
-    return Grid(f"Test error (%) on {dataset}, by number of labels", header, rows, 2, note).without_blank_columns()
+    title = f"Test error (%) on {dataset}, by number of {tables.unit(dataset)}"
+    return Grid(title, header, rows, 2, note if costs else note.partition(" The cost")[0]).without_blank_columns()
+
+
+def _sequence_errors(tables: Tables, dataset: str) -> Grid:
+    fits = tables.results.filter((pc.field("dataset") == dataset) & pc.field("sequence_error").is_valid())
+    means = {
+        (row["head"], row["m"]): f"{100 * row['sequence_error_mean']:.1f}"
+        for row in fits.group_by(["head", "m"]).aggregate([("sequence_error", "mean")]).to_pylist()
+    }
+    sizes = _a_few(list(tables.places[dataset]))
+    rows = [[head, *(means.get((head, m), BLANK) for m in sizes)] for _, head in tables.final_order(dataset) if means]
+    title = f"Whole sequences with a mistake (%) on {dataset}"
+    return Grid(title, ["head", *(f"{m:,}" for m in sizes)], rows, 1, "Every other error on this page counts tokens.")
 
 
 def _budgets(tables: Tables, dataset: str) -> Grid:
@@ -86,7 +94,7 @@ def _budgets(tables: Tables, dataset: str) -> Grid:
         for m, places in tables.places[dataset].items()
         for rank, (name, place) in enumerate(places.items(), 1)
     ]
-    header = ["labels", "backbone", "head", "rank", "error (%)", "points behind the first"]
+    header = [tables.unit(dataset), "backbone", "head", "rank", "error (%)", "points behind the first"]
     return Grid(f"The ranking at every budget on {dataset}, with intervals", header, rows, 3)
 
 
@@ -103,7 +111,7 @@ def _confusions(tables: Tables, dataset: str) -> Grid:
         ]
         for truth, predicted, count in commonest_mistakes(fits["confusions"].to_pylist())[:_CONFUSIONS_SHOWN]
     ]
-    note = f"By {candidate_name((backbone, head))} with {cell['m']:,} labels, in the mean over seeds."
+    note = f"By {candidate_name((backbone, head))} with {cell['m']:,} {tables.unit(dataset)}, in the mean over seeds."
     return Grid(
         f"The most confused classes of {dataset}", ["class", "taken for", "test rows", "% of the class"], rows, 2, note
     )

@@ -1,8 +1,9 @@
 """An output folder's contents, and the analyses that the page, the figures and the terminal share."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -29,6 +30,8 @@ class Tables:
     correctness: pa.Table
     diagnostics: pa.Table
     simulation: pa.Table
+    bounds: pa.Table
+    consistency: pa.Table
 
     @cached_property
     def for_reading(self) -> "Tables":
@@ -50,14 +53,16 @@ class Tables:
             "feature_sets": [each | {"dataset": short[each["dataset"]]} for each in self.record["feature_sets"]],
             "datasets": {short[label]: data for label, data in self.record["datasets"].items()},
         }
-        results, correctness, diagnostics = map(renamed, (self.results, self.correctness, self.diagnostics))
-        return Tables(record, results, correctness, diagnostics, self.simulation)
+        with_datasets = ("results", "correctness", "diagnostics", "bounds")
+        return replace(self, record=record, **{name: renamed(getattr(self, name)) for name in with_datasets})
 
     @cached_property
     def curves(self) -> Curves:
-        return curves_of(
-            self.correctness, {label: data["test_rows"] for label, data in self.record["datasets"].items()}
+        rows, lengths = (
+            {label: data[key] for label, data in self.record["datasets"].items()}
+            for key in ("test_rows", "test_lengths")
         )
+        return curves_of(self.correctness, rows, lengths)
 
     @cached_property
     def rivals(self) -> dict[str, str]:
@@ -100,12 +105,25 @@ class Tables:
         }
 
     @cached_property
+    def largest_bounds(self) -> dict[tuple[str, str, str], dict[int, dict[str, dict[str, Any]]]]:
+        """The row with the largest value over the seeds: by dataset, backbone and head, by size, and by name."""
+        largest: dict[Any, Any] = {}
+        for row in self.bounds.to_pylist():
+            rows = largest.setdefault((row["dataset"], row["backbone"], row["head"]), {}).setdefault(row["m"], {})
+            rows[row["name"]] = max(row, rows.get(row["name"], row), key=itemgetter("value"))
+        return largest
+
+    @cached_property
     def growths(self) -> dict[int, dict[str, Growth]]:
         return growths(self.simulation)
 
     @cached_property
     def diagnosed(self) -> list[dict[str, Any]]:
         return [row for row in self.diagnostics.to_pylist() if row["rho0"] is not None]
+
+    def unit(self, dataset: str) -> str:
+        """What m counts."""
+        return "sequences" if self.record["datasets"][dataset]["test_lengths"] else "labels"
 
     def published(self, backbone: str) -> Published | None:
         spec = next((spec for spec in self.record["study"]["backbones"] if spec["label"] == backbone), None)

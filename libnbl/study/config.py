@@ -73,7 +73,8 @@ class Study(Model):
     sizes: Counts | None = None
     shots: Counts | None = None
     seeds: Count = Field(5, le=MAX_SEEDS)
-    sampling: Sampling = "stratified"
+    bounds: bool = False
+    sampling: Sampling = Field(default_factory=lambda given: "uniform" if given.get("bounds") else "stratified")
     preprocessing: PreprocessingName = "native"
     precision: Precision | Literal["auto"] = "auto"
     skip_unreadable: bool = False
@@ -91,6 +92,8 @@ class Study(Model):
             raise InputError(f"the name {self.name!r} names a folder, so it cannot have / or start with a dot")
         if self.sizes and self.shots:
             raise InputError("give sizes or shots, not both")
+        if self.bounds and (self.sampling == "stratified" or self.evaluation == "cross-validation"):
+            raise InputError("the bounds need uniform sampling and a held-out test set; leave those to their defaults")
         if not self.datasets and not self.simulation:
             raise InputError("there is no dataset; give --dataset, or datasets in the study file")
         if self.simulation and self.uses_pool:

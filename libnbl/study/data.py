@@ -13,11 +13,13 @@ import pyarrow.compute as pc
 from libnbl.arrays import Array, Integers
 from libnbl.curves.classes import number_classes
 from libnbl.curves.design import FOLDS, CrossValidation, Holdout, Split
-from libnbl.curves.subsets import Sampler
+from libnbl.curves.subsets import Sampler, SequenceSampler
 from libnbl.datasets import Dataset
+from libnbl.datasets.sequences import COPIES_GROUP
 from libnbl.datasets.split import inseparable, split_by_class
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_bytes, digest_values
+from libnbl.heads.chain_head import MAX_CHAIN_CLASSES, ChainHead
 from libnbl.study.config import DatasetSpec, Study
 
 _MOST_NAMES_LISTED = 200
@@ -54,6 +56,10 @@ class StudyData:
     @property
     def train_count(self) -> int:
         return len(self.design.sampler.codes)
+
+    def rows_in(self, m: int) -> int:
+        """On average, if m counts sequences."""
+        return m * self.train_count // self.design.sampler.size
 
     @property
     def folds(self) -> int:
@@ -119,9 +125,11 @@ def _prepare(
     spec: DatasetSpec, source: Dataset, study: Study, earlier_sides: Mapping[str, bool], unreadable: Mapping[str, str]
 ) -> StudyData:
     notes = list(source.notes)
-    rows = _with_units(source.rows, study.group_pattern, notes)
+    rows = _with_units(source.rows, study.group_pattern, [] if source.has_sequences else notes)
     rows, unlabelled = rows.filter(rows["label"].is_valid()), rows.filter(rows["label"].is_null())
     is_given, is_few = pc.any(rows["test"]).as_py(), len(rows) <= _MOST_ROWS_TO_CROSS_VALIDATE
+    _check_fit_for(study, source)
+    is_few = is_few and not study.bounds
     in_folds = not is_given and (is_few if study.evaluation == "auto" else study.evaluation == "cross-validation")
     if in_folds and len(rows) > _MOST_ROWS_IN_FOLDS:
         raise InputError(f"cross-validation has a limit of {_MOST_ROWS_IN_FOLDS:,} rows; leave evaluation at auto")
@@ -148,9 +156,16 @@ def _prepare(
     classes, train_codes, test_codes = number_classes(train["label"].to_pylist(), test["label"].to_pylist())
     sizes = spec.sizes or study.sizes
     shots = None if sizes else study.shots
-    sampler = Sampler(train_codes, _row_keys(train), classes, study.sampling, equal_classes=bool(shots))
+    if source.has_sequences:
+        sampler: Sampler = SequenceSampler(train_codes, _id_words(train)[:, 0], classes, study.sampling, bool(shots))
+        notes.append(f"Rows are tokens. Sizes count sequences, of which training has {sampler.size:,}.")
+    else:
+        sampler = Sampler(train_codes, _row_keys(train), classes, study.sampling, equal_classes=bool(shots))
+    test_keys = _id_words(test)[:, 0] if source.has_sequences else None
     design = (
-        CrossValidation(sampler, train["unit"].to_numpy().astype("S")) if in_folds else Holdout(sampler, test_codes)
+        CrossValidation(sampler, train["unit"].to_numpy().astype("S"))
+        if in_folds
+        else Holdout(sampler, test_codes, test_keys)
     )
     if untested := [repr(classes[code]) for code in np.setdiff1d(train_codes, design.test_codes)]:
         notes.append(f"Classes with no test rows: {some(untested)}.")
@@ -172,6 +187,21 @@ def _prepare(
         own_split=not is_given and not in_folds,
         notes=notes,
     )
+
+
+def _check_fit_for(study: Study, source: Dataset) -> None:
+    chained = [head.label for head in study.heads if isinstance(study.make_head(head), ChainHead)]
+    if chained and not source.has_sequences:
+        raise InputError(f"the head {chained[0]} needs a feature table with the columns sequence and position")
+    if chained and (classes := pc.count_distinct(source.rows["label"]).as_py()) > MAX_CHAIN_CLASSES:
+        raise InputError(f"the head {chained[0]} takes at most {MAX_CHAIN_CLASSES:,} classes, not {classes:,}")
+    if study.bounds and (study.group_pattern or _has_groups(source)):
+        raise InputError("the bounds hold for independent rows, and rows that share a group are not; turn them off")
+
+
+def _has_groups(source: Dataset) -> bool:
+    groups = source.rows["group"].drop_null()
+    return bool(len(groups.filter(pc.invert(pc.starts_with(groups, COPIES_GROUP)))))
 
 
 def _with_units(rows: pa.Table, pattern: re.Pattern[str] | None, notes: list[str]) -> pa.Table:

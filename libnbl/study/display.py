@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeR
 from rich.table import Column, Table
 
 from libnbl.errors import some
-from libnbl.report.sections import Grid
+from libnbl.report.formats import Grid
 from libnbl.study.cluster import Capacity
 from libnbl.study.extraction import Probe
 from libnbl.study.feature_set import FeatureSet

@@ -56,7 +56,7 @@ class _Job:
     def fit_seconds(self, fit: fits.Fit) -> float:
         data = self.features.data
         shape = (len(data.classes), len(data.design.test_codes), len(data.rows))
-        return data.folds * costs.fit_seconds(fit.head, fit.m, self.width, *shape)
+        return data.folds * costs.fit_seconds(fit.head, data.rows_in(fit.m), self.width, *shape)
 
 
 class Execution:
@@ -243,7 +243,10 @@ class Execution:
                 lost,
                 # Batches are all about as long, and in the order given they finish one curve after another.
                 seconds=job.fit_seconds(batch[0]) if len(batch) == 1 else 0,
-                memory=max(costs.fit_memory(fit.head, job.features.data, fit.m, job.width) for fit in batch),
+                memory=max(
+                    costs.fit_memory(fit.head, job.features.data, job.features.data.rows_in(fit.m), job.width)
+                    for fit in batch
+                ),
             )
         )
 
@@ -271,7 +274,7 @@ class Execution:
 
         job.tasks_left += 1
         arguments = (shared, head, features.head_shelf, features.head_keys[label])
-        seconds = job.fit_seconds(fits.Fit("", head, rows, 0)) / features.data.folds
+        seconds = job.fit_seconds(fits.Fit("", head, features.data.design.sampler.size, 0)) / features.data.folds
         memory = costs.fit_memory(head, features.data, rows, job.width)
         self.cluster.submit(Task(fits.run_final_fit, arguments, saved, lost, seconds=seconds, memory=memory))
 

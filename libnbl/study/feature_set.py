@@ -19,6 +19,7 @@ from libnbl.study.feature_store import FeatureStore
 from libnbl.study.fits import Fit, Layout
 from libnbl.study.store import Shelf
 from libnbl.theory import diagnostics
+from libnbl.theory.fitted import BOUNDS_VERSION
 
 
 class FeatureSet:
@@ -37,6 +38,7 @@ class FeatureSet:
         store: FeatureStore | None = None,
     ) -> None:
         self.cache, self.data, self.label, self.backbone, self.store = cache, data, label, backbone, store
+        self.with_bounds = study.bounds
         names = (data.spec.label, *filter(None, [data.profile]))
         self.heads = {head.label: study.make_head(head, backbone=label, datasets=names) for head in study.heads}
         self.precision: Precision | None = "float32"
@@ -74,7 +76,8 @@ class FeatureSet:
         self.unsaved = {label: "" for label, key in identities.items() if key not in saved}
 
     def _identity(self, head: LinearHead) -> dict[str, Any]:
-        return head.identity() | ({"pool": self.data.pool_digest} if head.uses_pool else {})
+        pool = {"pool": self.data.pool_digest} if head.uses_pool else {}
+        return head.identity() | pool | ({"bounds": BOUNDS_VERSION} if self.with_bounds else {})
 
     def layout(self) -> Layout:
         uses_pool = any(head.uses_pool for head in self.heads.values())
@@ -106,7 +109,7 @@ class FeatureSet:
         fits: dict[str, Fit] = {}
         for (label, m, seed), key in self.fit_keys.items():
             if key not in self.outcomes:
-                fits.setdefault(key, Fit(key, self.heads[label], m, seed))
+                fits.setdefault(key, Fit(key, self.heads[label], m, seed, self.with_bounds))
         return list(fits.values())
 
     def cells_left(self) -> Counter[tuple[str, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,13 @@ from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import DETAIL_SCHEMA, METRIC_SCHEMA, Outcome, Sample
 from libnbl.hashing import digest_values
 from libnbl.heads.linear import LinearHead
+from libnbl.study.bounds import BOUNDS_FIELD, bounds_of_fit
 from libnbl.study.feature_store import FeatureStore
 from libnbl.study.saved_head import weights_table
 from libnbl.study.store import Shelf
 from libnbl.theory.diagnostics import diagnose
 
-FIT_SCHEMA = pa.schema([pa.field("key", pa.string()), *METRIC_SCHEMA, *DETAIL_SCHEMA])
+FIT_SCHEMA = pa.schema([pa.field("key", pa.string()), *METRIC_SCHEMA, *DETAIL_SCHEMA, BOUNDS_FIELD])
 _DISTRIBUTIONS = ("variances", "betas", "alphas")
 DIAGNOSTICS_SCHEMA = pa.schema(
     {
@@ -37,6 +39,7 @@ class Fit:
     head: LinearHead
     m: int
     seed: int
+    with_bounds: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,11 @@ def assemble(
 
 def run_fits(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: int) -> dict[str, Outcome]:
     """A failure is returned but not stored, so that the next run tries again."""
+    bounds = partial(bounds_of_fit, shared.design.sampler)
     with threadpool_limits(threads):
-        outcomes = {fit.key: shared.outcome(fit.head, fit.m, fit.seed) for fit in fits}
+        outcomes = {
+            fit.key: shared.outcome(fit.head, fit.m, fit.seed, bounds if fit.with_bounds else None) for fit in fits
+        }
     if finished := [{"key": key, **outcome} for key, outcome in outcomes.items() if "failure" not in outcome]:
         shelf.add(digest_values([row["key"] for row in finished]), pa.Table.from_pylist(finished, FIT_SCHEMA))
     return outcomes

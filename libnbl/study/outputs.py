@@ -15,7 +15,9 @@ from libnbl.curves.convergence import SEARCH_VERSION
 from libnbl.curves.fitting import CELL_SCHEMA, DETAIL_SCHEMA, RESULT_SCHEMA
 from libnbl.errors import InputError
 from libnbl.files import is_safe_name, replacing, safe_name
+from libnbl.heads.chains import run_lengths
 from libnbl.report.tables import Tables
+from libnbl.study.bounds import BOUNDS_SCHEMA, CONSISTENCY_SCHEMA, bound_rows, consistency_rows
 from libnbl.study.data import StudyData
 from libnbl.study.fits import DIAGNOSTICS_SCHEMA
 from libnbl.study.plan import Plan
@@ -30,6 +32,8 @@ _SCHEMAS = {
     "correctness": pa.schema([*CELL_SCHEMA, *DETAIL_SCHEMA]),
     "diagnostics": pa.schema([*_NAMES, *DIAGNOSTICS_SCHEMA, pa.field("failure", pa.string())]),
     "simulation": SIMULATION_SCHEMA,
+    "bounds": BOUNDS_SCHEMA,
+    "consistency": CONSISTENCY_SCHEMA,
 }
 _PACKAGES = ("libnbl", "numpy", "scipy", "scikit-learn", "pyarrow", "pillow", "torch", "timm", "ray", "mlflow")
 
@@ -47,6 +51,8 @@ def collect(plan: Plan) -> Tables:
         "correctness": results,
         "diagnostics": [features.names | (features.diagnostics or {}) for features in plan.feature_sets],
         "simulation": [search.row(plan.found[search.key]) for search in plan.searches],
+        "bounds": list(bound_rows(results)),
+        "consistency": consistency_rows(plan.cache) if plan.study.bounds else [],
     }
     return Tables(_record(plan), **{name: pa.Table.from_pylist(rows[name], _SCHEMAS[name]) for name in _SCHEMAS})
 
@@ -154,6 +160,7 @@ def _describe(data: StudyData) -> dict[str, Any]:
         "folds": data.folds,
         "classes": data.classes,
         "test_rows_by_class": np.bincount(data.design.test_codes, minlength=len(data.classes)).tolist(),
+        "test_lengths": None if data.design.test_keys is None else run_lengths(data.design.test_keys).tolist(),
         "sizes": data.sizes,
         "profile": data.profile,
         "notes": data.notes,

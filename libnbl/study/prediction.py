@@ -3,18 +3,20 @@
 import csv
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from libnbl.arrays import Floats
 from libnbl.backbones import Backbone, BackboneSpec, Precision, resolve_backbone
 from libnbl.backbones.encoder import Encoder, make_encoder
 from libnbl.backbones.precision import encode_finite
+from libnbl.datasets.sequences import COLUMNS, sequences_in
 from libnbl.datasets.unlabelled import named_features, named_images
 from libnbl.errors import InputError, some, unknown_name
 from libnbl.files import expand_home, replacing
@@ -72,22 +74,38 @@ class Predictor:
         if scheme != "features" and not is_table:
             yield from self.images(named_images(path))
             return
-        names, features = named_features(path, self.head.about["columns"])
+        names, table = named_features(path, self.head.about["columns"])
+        if self.head.chain:
+            yield names, *self._sequences(table.features, table.others, path)
+            return
         for start in range(0, len(names), _ROWS_PER_BATCH):
             rows = slice(start, start + _ROWS_PER_BATCH)
-            yield names[rows], *self.head.classify(features[rows])
+            yield names[rows], *self.head.classify(table.features[rows])
+
+    def _sequences(self, features: Floats, columns: Mapping[str, Any], source: object) -> tuple[list[str], Floats]:
+        """In the order of the rows, which need not be that of the tokens."""
+        if not (sequences := sequences_in(columns, source)):
+            raise InputError(f"this head labels whole sequences, so {source} needs the columns sequence and position")
+        order = np.concatenate(sequences)
+        labels, confidences = self.head.classify(features[order], np.array(list(map(len, sequences))))
+        places = np.argsort(order)
+        return [labels[place] for place in places], confidences[places]
 
     def predict(self, model_input: Any, params: object = None) -> Any:
         """MLflow's interface: image paths or rows of features in, a frame of label and confidence out."""
         import pandas as pd
 
-        if (columns := self.head.about["columns"]) and set(columns) <= set(getattr(model_input, "columns", ())):
+        given = set(getattr(model_input, "columns", ()))
+        places = {name: pa.chunked_array([pa.array(model_input[name])]) for name in COLUMNS if name in given}
+        if (columns := self.head.about["columns"]) and set(columns) <= given:
             model_input = model_input[columns]
-        values = np.asarray(model_input)
+        elif places:
+            model_input = model_input.drop(columns=list(places))
+        values = np.stack(model_input["features"]) if "features" in given else np.asarray(model_input)
         if values.dtype.kind in "fiub":
-            return pd.DataFrame(
-                dict(zip(("label", "confidence"), self.head.classify(values.astype(np.float32)), strict=True))
-            )
+            features = values.astype(np.float32)
+            found = self._sequences(features, places, "the input") if self.head.chain else self.head.classify(features)
+            return pd.DataFrame(dict(zip(("label", "confidence"), found, strict=True)))
         self.unreadable.clear()
         batches = list(self.images((str(row), Path(path).read_bytes()) for row, path in enumerate(values.ravel())))
         if self.unreadable:

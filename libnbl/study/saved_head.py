@@ -9,21 +9,22 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import softmax
 
-from libnbl.arrays import Floats
+from libnbl.arrays import Floats, Integers
 from libnbl.errors import InputError
+from libnbl.heads.chain_head import ChainHead, ChainScores
 from libnbl.heads.linear import LinearHead, class_scores
 from libnbl.heads.transform import InputTransform
 from libnbl.study.store import Damaged, Shelf
 
-_VECTOR = pa.list_(pa.float64())
-_SCHEMA = pa.schema(
-    {"centre": _VECTOR, "normalise": pa.bool_(), "thresholds": _VECTOR, "coef": _VECTOR, "intercept": _VECTOR}
-)
+_VECTORS = ("centre", "thresholds", "coef", "intercept", "start", "transitions")
+_SCHEMA = pa.schema(dict.fromkeys(_VECTORS, pa.list_(pa.float64())) | {"normalise": pa.bool_()})
 
 
 def weights_table(head: LinearHead) -> pa.Table:
     transform = head.input_transform()
     row = {"centre": transform.centre, "normalise": bool(transform.normalise), "thresholds": transform.thresholds}
+    if isinstance(head, ChainHead):
+        row |= {"start": head.start_, "transitions": head.transitions_.ravel()}
     return pa.Table.from_pylist([row | {"coef": head.coef_.ravel(), "intercept": head.intercept_}], _SCHEMA)
 
 
@@ -39,6 +40,7 @@ class SavedHead:
     coef: Floats
     intercept: Floats
     about: dict[str, Any]
+    chain: ChainScores | None
 
     @classmethod
     def load(cls, path: Path) -> "SavedHead":
@@ -46,17 +48,21 @@ class SavedHead:
             table = Shelf(str(path.parent.absolute()), read_only=True).read(path.stem)
         except Damaged as error:
             raise InputError(f"{error}; run the study again to rewrite it") from error
-        centre, thresholds, coef, intercept = (
-            table[name][0].values.to_numpy() if table[name][0].is_valid else None
-            for name in ("centre", "thresholds", "coef", "intercept")
+        centre, thresholds, coef, intercept, start, transitions = (
+            table[name][0].values.to_numpy() if table[name][0].is_valid else None for name in _VECTORS
         )
         transform = InputTransform(centre, table["normalise"][0].as_py(), thresholds)
         coef, intercept = np.asarray(coef), np.asarray(intercept)
-        return cls(transform, coef.reshape(len(intercept), -1), intercept, json.loads(table["about"][0].as_py()))
+        chain = None if start is None else ChainScores(start, np.reshape(np.asarray(transitions), (len(start), -1)))
+        return cls(transform, coef.reshape(len(intercept), -1), intercept, json.loads(table["about"][0].as_py()), chain)
 
-    def classify(self, features: Floats) -> tuple[list[str], Floats]:
-        """Each row's label, and that label's probability."""
+    def classify(self, features: Floats, lengths: Integers | None = None) -> tuple[list[str], Floats]:
+        """Each row's label, and that label's probability. A chain head takes sequences of these `lengths`."""
         if features.ndim != 2 or features.shape[1] != self.coef.shape[1]:
             raise InputError(f"the head takes rows of {self.coef.shape[1]} features, not {features.shape[-1]}")
-        probabilities = softmax(class_scores(self.transform(features), self.coef, self.intercept), axis=1)
-        return [self.about["classes"][code] for code in probabilities.argmax(axis=1)], probabilities.max(axis=1)
+        scores = class_scores(self.transform(features), self.coef, self.intercept)
+        if self.chain:
+            codes, probabilities = self.chain.decode(scores, lengths), self.chain.marginals(scores, lengths)
+        else:
+            codes, probabilities = scores.argmax(axis=1), softmax(scores, axis=1)
+        return [self.about["classes"][code] for code in codes], probabilities[np.arange(len(codes)), codes]

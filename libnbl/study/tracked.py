@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from libnbl.curves.fitting import FITTING_VERSION, METRIC_SCHEMA, Outcome
+from libnbl.curves.fitting import CELL_SCHEMA, FITTING_VERSION, METRIC_SCHEMA, Outcome
 from libnbl.files import safe_name
 from libnbl.hashing import digest_values
 from libnbl.report.tables import Tables
@@ -76,7 +76,10 @@ def feature_set_runs(record: Mapping[str, Any], rows: Iterable[Outcome], seeds: 
 
 def all_runs(tables: Tables, out: Path, artifacts: Sequence[Path]) -> Iterator[Run]:
     record, study = tables.record, tables.record["study"]
-    rows = _grouped(tables.results.to_pylist(), "dataset", "backbone")
+    bounds, cell = _grouped(tables.bounds.to_pylist(), *CELL_SCHEMA.names), itemgetter(*CELL_SCHEMA.names)
+    rows = _grouped(
+        (row | {"bounds": bounds.get(cell(row))} for row in tables.results.to_pylist()), "dataset", "backbone"
+    )
     for feature_set in record["feature_sets"]:
         yield from feature_set_runs(feature_set, rows[feature_set["dataset"], feature_set["backbone"]], study["seeds"])
     for (classes, head), searches in _grouped(tables.simulation.to_pylist(), "classes", "head").items():
@@ -98,7 +101,9 @@ def _curves(template: Run, rows: Sequence[Outcome], step: str, metrics: Sequence
     curves = []
     for seed, of_seed in _grouped(rows, "seed").items():
         points = {
-            row[step]: {name: float(row[name]) for name in metrics if row.get(name) is not None} for row in of_seed
+            row[step]: {name: float(row[name]) for name in metrics if row.get(name) is not None}
+            | {f"{each['kind']}/{each['name']}": each["value"] for each in row.get("bounds") or ()}
+            for row in of_seed
         }
         curves.append(
             replace(
@@ -112,7 +117,8 @@ def _curves(template: Run, rows: Sequence[Outcome], step: str, metrics: Sequence
         return curves
     means: Points = {}
     for at in set.intersection(*(set(curve.points) for curve in curves)):
-        columns = {name: [curve.points[at][name] for curve in curves] for name in curves[0].points[at]}
+        names = set.intersection(*(set(curve.points[at]) for curve in curves))
+        columns = {name: [curve.points[at][name] for curve in curves] for name in names}
         means[at] = {name: fmean(values) for name, values in columns.items()}
         if seeds > 1:
             means[at][f"{metrics[0]}_std"] = stdev(columns[metrics[0]])

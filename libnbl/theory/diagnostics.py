@@ -32,6 +32,18 @@ class Diagnostics:
     alphas: Floats
 
 
+def score_moments(scores: Floats) -> tuple[Floats, Floats]:
+    """Each column's mean, and the variance of each difference of two columns, from their covariance."""
+    means = scores.mean(axis=0)
+    centred = (scores - means) / np.sqrt(len(scores))
+    spread = centred.T @ centred
+    own = spread.diagonal().copy()
+    spread *= -2
+    spread += own
+    spread += own[:, None]
+    return means, spread
+
+
 def diagnose(features: Floats, codes: Integers) -> Diagnostics | None:
     """On min-max scaled features, in K^2 memory. Constant features, which no head uses, do not count.
 
@@ -47,20 +59,13 @@ def diagnose(features: Floats, codes: Integers) -> Diagnostics | None:
     random = np.random.default_rng(0)
     beta, alpha, betas, alphas = np.inf, 0.0, [], []
     for k in range(class_count):
-        # D is a difference of two scores, so their means and covariance give it for every pair.
         scores = head.class_scores(scaled[codes == k].astype(np.float64)) - np.log(head.class_prior_)
-        means = scores.mean(axis=0)
-        scores -= means
-        spread = scores.T @ scores
-        own = spread.diagonal().copy()
-        spread *= -2
-        spread += own
-        spread += own[:, None]
+        means, spread = score_moments(scores)
         beta = min(beta, np.diff(np.sort(means)).min())
-        alpha = max(alpha, spread.max() / len(scores))
+        alpha = max(alpha, spread.max())
         kept = random.choice(len(first), min(len(first), _MOST_TRIPLES_KEPT // class_count), replace=False)
         betas.append(np.abs(means[first[kept]] - means[second[kept]]))
-        alphas.append(spread[first[kept], second[kept]] / len(scores))
+        alphas.append(spread[first[kept], second[kept]])
     return Diagnostics(
         rho0=float(min(head.variances_.min(), head.class_prior_.min())),
         beta=float(beta / width),

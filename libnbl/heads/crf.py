@@ -1,0 +1,28 @@
+"""The linear-chain conditional random field."""
+
+import numpy as np
+
+from libnbl.arrays import Floats, Integers
+from libnbl.heads.chain_head import ChainHead
+from libnbl.heads.chains import Chains
+from libnbl.heads.crf_objective import CRFObjective
+from libnbl.heads.lbfgs import minimise, warn_unconverged
+from libnbl.heads.logistic import LogisticRegression
+
+
+class CRF(ChainHead, LogisticRegression):
+    """Minimises C * the sum of the sequences' log losses + |all parameters|^2 / 2.
+
+    That is CRFsuite's objective with c2 = 1 / (2 C), a bias feature and a first-token feature: the intercepts,
+    `start_` and `transitions_` are penalised too. The parameters are those of `LogisticRegression`.
+    """
+
+    cost = 5.0
+
+    def _solve_chains(self, features: Floats, codes: Integers, chains: Chains) -> tuple[Floats, Floats]:
+        objective = CRFObjective(features, codes, chains, float(self.C))
+        self.n_iter_, self.converged_ = minimise(objective, self.tol, self.max_iter)
+        if not self.converged_:
+            warn_unconverged("the CRF", self.n_iter_, self.C)
+        weights, intercepts, self.start_, self.transitions_ = objective.parts(objective.point.astype(np.float64))
+        return weights, intercepts

@@ -1,0 +1,97 @@
+"""C * sum of the sequences' log losses + |all parameters|^2 / 2, for the optimiser of logistic regression."""
+
+import numpy as np
+
+from libnbl.arrays import Floats, Integers
+from libnbl.heads.chains import Chains, Posterior
+from libnbl.heads.curvature import Curvature
+
+_LEAST_RANK = 16
+_PAIR_CURVATURE = 0.125  # Of a transition, per count and per unit of doubt about its labels; found by trial.
+
+
+class CRFObjective:
+    """`point` has a row per label: its weights, its start score, its intercept, and the transitions into it.
+
+    The start is one more feature, and features are centred, so the intercept here is not the one penalised.
+    """
+
+    def __init__(self, features: Floats, codes: Integers, chains: Chains, strength: float) -> None:
+        self.chains, self.strength, labels = chains, strength, codes[chains.rows]
+        self.features = np.column_stack([features[chains.rows], np.arange(len(codes)) < chains.count])
+        self.mean = self.features.mean(axis=0, dtype=np.float64).astype(features.dtype)
+        self.features -= self.mean
+        self.own = (labels, np.arange(len(labels)))
+        classes, self.width = labels.max() + 1, len(self.mean)
+        self.pairs = np.zeros((classes, classes), features.dtype)
+        np.add.at(self.pairs, (labels[chains.previous], labels[chains.count :]), 1)
+        self.curvature = Curvature(self.features, max(_LEAST_RANK, round((self.features.size / 2) ** (1 / 3))))
+        self.iteration = 0
+        self.point = np.zeros((classes, self.width + 1 + classes), features.dtype)
+        self.margins = np.zeros((classes, len(labels)), features.dtype)
+        self.value, self.posterior = self._evaluate(self.point, self.margins)
+
+    def parts(self, point: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+        """Weights, intercepts, start scores and transitions, for features as they were given."""
+        raw = self._uncentred(point)
+        return raw[:, : self.width - 1], raw[:, self.width], raw[:, self.width - 1], self._transitions(raw)
+
+    def _uncentred(self, point: Floats) -> Floats:
+        raw = point.copy()
+        raw[:, self.width] -= raw[:, : self.width] @ self.mean
+        return raw
+
+    def _transitions(self, point: Floats) -> Floats:
+        return point[:, self.width + 1 :].T
+
+    def _evaluate(self, point: Floats, margins: Floats) -> tuple[float, Posterior]:
+        """`margins` is each label's score less that of the token's own, so the true labels score only transitions."""
+        posterior, raw = self.chains.posterior(margins, self._transitions(point)), self._uncentred(point)
+        loss = posterior.log_shares.sum(dtype=np.float64) - _dot(self.pairs, self._transitions(point))
+        return self.strength * float(loss) + _dot(raw, raw) / 2, posterior
+
+    def gradient(self) -> Floats:
+        residuals = self.posterior.marginals.copy()
+        residuals[self.own] -= 1
+        self._update_curvature(residuals)
+        of_loss = [residuals @ self.features, residuals.sum(axis=1), (self.posterior.pairs - self.pairs).T]
+        gradient = self._uncentred(self.point)
+        gradient[:, : self.width] -= np.outer(gradient[:, self.width], self.mean)
+        gradient += self.strength * np.column_stack(of_loss)
+        return gradient
+
+    def _update_curvature(self, residuals: Floats) -> None:
+        """At iterations 0, 1, 2, 4, 8 ..., as if the tokens were independent."""
+        iteration, self.iteration = self.iteration, self.iteration + 1
+        if iteration.bit_count() > 1:
+            return
+        size = np.abs(residuals)
+        weights = self.strength * size * np.maximum(1 - size, 1e-3)
+        self.curvature.update(weights if iteration else weights.mean(axis=0, keepdims=True))
+        doubt = weights.sum(axis=1) / np.maximum(self.posterior.marginals.sum(axis=1), 1)
+        self.pair_scales = 1 / (1 + (self.posterior.pairs + self.pairs) * (doubt[:, None] + doubt) * _PAIR_CURVATURE)
+
+    def precondition(self, vector: Floats) -> Floats:
+        linear = self.curvature.solve(vector[:, : self.width + 1])
+        return np.column_stack([linear, (self._transitions(vector) * self.pair_scales).T])
+
+    def aim(self, direction: Floats) -> None:
+        slopes = np.ascontiguousarray(direction[:, : self.width]) @ self.features.T
+        slopes += direction[:, self.width, None]
+        slopes -= slopes[self.own]
+        self.direction, self.margin_slopes = direction, slopes
+
+    def try_step(self, step: float) -> tuple[float, float]:
+        point, margins = self.point + step * self.direction, self.margins + step * self.margin_slopes
+        value, posterior = self._evaluate(point, margins)
+        self.trial = point, margins, value, posterior
+        of_loss = _dot(posterior.marginals, self.margin_slopes)
+        of_loss += _dot(posterior.pairs - self.pairs, self._transitions(self.direction))
+        return value, self.strength * of_loss + _dot(self._uncentred(point), self._uncentred(self.direction))
+
+    def accept(self) -> None:
+        self.point, self.margins, self.value, self.posterior = self.trial
+
+
+def _dot(first: Floats, second: Floats) -> float:
+    return float(np.vecdot(first, second).sum(dtype=np.float64))
