@@ -7,8 +7,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import psutil
+from scipy.special import logsumexp
 
 from libnbl.curves.evaluation import Evaluation
 from libnbl.study.feature_set import FeatureSet
@@ -70,6 +73,13 @@ def measured_run(*arguments: object, env: dict[str, str] | None = None) -> Measu
                 break
     measured.seconds = time.perf_counter() - started
     return measured
+
+
+def objective(model: Any, X: Any, y: Any) -> float:
+    weights = model.coef_.astype(np.float64)
+    scores = X @ weights.T + model.intercept_
+    scores = np.column_stack([np.zeros(len(X)), scores]) if len(weights) == 1 else scores
+    return float(model.C * (logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]).sum() + (weights**2).sum() / 2)
 
 
 def verdict(what: str, holds: bool) -> bool:

@@ -5,21 +5,17 @@ import time
 from typing import Any
 
 import numpy as np
-from common import cached_features, paper_arguments, verdict
-from scipy.special import logsumexp
+from common import cached_features, objective, paper_arguments, verdict
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegressionCV as PeerCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import MinMaxScaler
 from threadpoolctl import threadpool_limits
 
 from libnbl.curves.fitting import Sample, Trial, fit_and_score
-
-
-def objective(model: Any, X: Any, y: Any) -> float:
-    weights = model.coef_.astype(np.float64)
-    scores = X @ weights.T + model.intercept_
-    return float(model.C * (logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]).sum() + (weights**2).sum() / 2)
+from libnbl.heads.calibration import inner_folds
+from libnbl.heads.logistic_cv import USUAL_CS, LogisticRegressionCV
 
 
 def time_both(head: Any, peer: Any, sample: Sample, rows: Any) -> tuple[float, float]:
@@ -32,6 +28,32 @@ def time_both(head: Any, peer: Any, sample: Sample, rows: Any) -> tuple[float, f
     if not outcome.get("converged"):
         sys.exit(f"{head} did not converge: {outcome}")
     return between - started, time.perf_counter() - between
+
+
+def chooses_c_faster(sample: Sample, sizes: list[int]) -> bool:
+    """The peer gets our folds, our normalised rows and our first four values of C; we may try more."""
+    seconds, errors = np.zeros(2), []
+    for m in sizes:
+        X, y = sample.train[:m], sample.train_codes[:m]
+        started, ours = time.perf_counter(), LogisticRegressionCV().fit(X, y)
+        between, transform = time.perf_counter(), ours.input_transform()
+        peer = PeerCV(
+            Cs=USUAL_CS,
+            cv=inner_folds(y),
+            scoring="neg_log_loss",
+            l1_ratios=(0,),
+            max_iter=1000,
+            use_legacy_attributes=False,
+        )
+        peer.fit(transform(X), y)
+        seconds += between - started, time.perf_counter() - between
+        errors.append(
+            [1 - ours.score(sample.test, sample.test_codes), 1 - peer.score(transform(sample.test), sample.test_codes)]
+        )
+    what = "lr-cv at m = {}: {:.2f} s against {:.2f} s, at errors of {:.1%} and {:.1%}".format(
+        sizes, *seconds, *np.mean(errors, axis=0)
+    )
+    return verdict(f"{what}, {seconds[1] / seconds[0]:.1f}x (at least 5x)", seconds[1] >= 5 * seconds[0])
 
 
 def main() -> int:
@@ -53,11 +75,15 @@ def main() -> int:
             row = "{:7,} {:7.3f} {:8.3f} {:4} / {:3} {:23.1e} {:8.3f} {:14.3f}"
             print(row.format(m, *times[-1][:2], ours.n_iter_, peer.n_iter_[0], excesses[-1], *times[-1][2:]))
         lr_ours, lr_peer, nb_ours, nb_peer = np.sum(times, axis=0)
-        print(f"nb: {nb_ours:.2f} s against {nb_peer:.2f} s, {nb_peer / nb_ours:.1f}x")
         verdicts += [
             verdict(
-                f"lr: {lr_ours:.2f} s against {lr_peer:.2f} s, {lr_peer / lr_ours:.1f}x (at least 3x)",
-                lr_peer >= 3 * lr_ours,
+                f"nb: {nb_ours:.2f} s against {nb_peer:.2f} s, {nb_peer / nb_ours:.1f}x (at least 10x)",
+                nb_peer >= 10 * nb_ours,
+            ),
+            chooses_c_faster(sample, [m for m in features.data.sizes if 500 <= m <= 2000]),
+            verdict(
+                f"lr: {lr_ours:.2f} s against {lr_peer:.2f} s, {lr_peer / lr_ours:.1f}x (at least 5x)",
+                lr_peer >= 5 * lr_ours,
             ),
             verdict(f"objective at most {max(excesses):.1e} above the peer's (1e-4 allowed)", max(excesses) <= 1e-4),
         ]

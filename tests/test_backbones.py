@@ -6,13 +6,16 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from support import scene
+from support import encoded, scene
 
 from libnbl.backbones import PAPER_BACKBONES, BackboneSpec, resolve_backbone
 from libnbl.backbones.encoder import make_encoder
+from libnbl.backbones.network import build_network
 from libnbl.backbones.precision import agrees, encode_finite, first_that_agrees
 from libnbl.backbones.preprocessing import CLIP, IMAGENET, UNIT_RANGE, Preprocessing, stretched
+from libnbl.backbones.shortcuts import with_shortcuts
 from libnbl.errors import InputError
+from libnbl.study.decoding import decoded_batches
 
 PICTURES = [scene(120 + 40 * seed, 200 - 15 * seed, seed) for seed in range(6)]
 
@@ -167,3 +170,42 @@ def test_a_gpu_gives_the_cpus_features(resnet18, monkeypatch):
     on_cpu = features(chosen)
     np.testing.assert_allclose(encoder(pixels, "float32"), on_cpu, atol=1e-3)
     assert agrees(on_cpu, encoder(pixels, encoder.fast_precisions()[0]))
+
+
+@pytest.mark.parametrize("preprocessing", ["native", "paper"])
+@pytest.mark.parametrize("shapes", [[(32, 32)] * 3, [(20, 45)] * 3, [(32, 32), (20, 45), (300, 90)]], ids=str)
+def test_small_images_are_enlarged_on_the_device_as_pillow_would(shapes, preprocessing, resnet18):
+    chosen, random = backbone(resnet18, preprocessing, input_size=96), np.random.default_rng(0)
+    files = [
+        (str(shape + (row,)), encoded(random.integers(0, 256, (*shape, 3), np.uint8)))
+        for row, shape in enumerate(shapes)
+    ]
+    ((_, small),), ((_, large),) = (
+        decoded_batches(files, chosen.preprocessing, 3, 1, {}, keep_small=keep) for keep in (True, False)
+    )
+    assert small.shape[1:3] == (shapes[0] if len(set(shapes)) == 1 else (96, 96))
+    gaps = np.abs(make_encoder(chosen)._full_size(small).permute(0, 2, 3, 1).cpu().numpy() - large)
+    assert gaps.max() <= 2
+    assert gaps.mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pooling", "is_cheaper"),
+    [
+        ("resnet18", "default", True),
+        ("test_efficientnet", "avg", True),
+        ("test_vit", "token", True),
+        ("test_vit", "avg", False),
+    ],
+)
+def test_shortcuts_save_work_and_keep_the_features(architecture, pooling, is_cheaper, tmp_path):
+    model = saved(architecture, tmp_path / "net.pt")
+    model.train()(torch.randn(4, 3, 160, 160))  # Gives the batch norms statistics of their own.
+    torch.save(model.state_dict(), tmp_path / "net.pt")
+    network = build_network(backbone(f"timm:{architecture}", checkpoint=tmp_path / "net.pt", pooling=pooling))
+    images = torch.randn(3, 3, 160, 160)
+    exact, quick = network(images), with_shortcuts(network, torch.randn(1, 3, 160, 160))
+    assert (quick is not network) == is_cheaper
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules())
+    for each in (network, quick):
+        np.testing.assert_allclose(each(images), exact, rtol=1e-3, atol=1e-4)

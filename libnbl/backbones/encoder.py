@@ -11,6 +11,8 @@ from libnbl.backbones.backbone import Backbone, Precision
 class Encoder(Protocol):
     batch_size: int
     device_name: str
+    # Whether it would rather take small images as they are, and enlarge them itself.
+    enlarges: bool
 
     def __call__(self, pixels: Array, precision: Precision) -> Floats:
         """Features (images, width) of bytes (images, height, width, 3)."""
@@ -26,6 +28,7 @@ class PixelEncoder:
 
     batch_size = 256
     device_name = "cpu"
+    enlarges = False
 
     def __call__(self, pixels: Array, precision: Precision) -> Floats:
         return pixels.reshape(len(pixels), -1) / np.float32(255)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from libnbl.arrays import Array
+from libnbl.arrays import Array, Floats
 
 Channels = tuple[float, ...]
 Normalisation = tuple[Channels, Channels]
@@ -33,20 +33,41 @@ class Preprocessing:
     def resized_side(self) -> int:
         return math.floor(self.size / self.crop_share)
 
+    def _window(self, shape: tuple[int, int]) -> list[tuple[int, float, float]]:
+        """Along each axis, the pixels kept, and the span of the original that they cover.
+
+        Resizing only the part that the crop keeps samples the same points, and bounds the cost.
+        """
+        side = self.resized_side
+        reference, whole = (max(shape), round) if self.mode == "border" else (min(shape), int)
+        window = []
+        for original in shape:
+            length = side if self.mode == "squash" else max(1, whole(side * original / reference))
+            kept = min(self.size, length)
+            start = round((length - kept) / 2)
+            window.append((kept, start * original / length, (start + kept) * original / length))
+        return window
+
+    def only_enlarges(self, image: Image.Image) -> bool:
+        """Such an image is cheaper to send to a GPU as it is, and resize there by `resizing_matrices`."""
+        return max(image.size) < self.size <= self.resized_side and self.mode != "border"
+
+    def resizing_matrices(self, height: int, width: int) -> list[Floats]:
+        """Pillow's own weights, (size, height) and (size, width), read off by resizing the identity."""
+        return [
+            np.asarray(
+                Image.fromarray(np.eye(original, dtype=np.float32)).resize(
+                    (original, kept), Image.Resampling[self.interpolation.upper()], box=(0, start, original, end)
+                )
+            )
+            for original, (kept, start, end) in zip((height, width), self._window((height, width)), strict=True)
+        ]
+
     def pixels(self, image: Image.Image) -> Array:
         """The (size, size, 3) bytes before normalisation, which happens on the network's device."""
-        side = self.resized_side
-        reference, whole = (max(image.size), round) if self.mode == "border" else (min(image.size), int)
-        resized = [side if self.mode == "squash" else max(1, whole(side * length / reference)) for length in image.size]
-        kept = [min(self.size, length) for length in resized]
-        # Resizing only the part that the crop keeps samples the same points, and bounds the cost.
-        starts = [round((length - keep) / 2) for length, keep in zip(resized, kept, strict=True)]
-        (left, right), (top, bottom) = (
-            (start * original / length, (start + keep) * original / length)
-            for start, keep, original, length in zip(starts, kept, image.size, resized, strict=True)
-        )
-        resampling = Image.Resampling[self.interpolation.upper()]
-        image = image.resize((kept[0], kept[1]), resampling, box=(left, top, right, bottom))
+        (width, left, right), (height, top, bottom) = self._window(image.size)
+        kept = (width, height)
+        image = image.resize(kept, Image.Resampling[self.interpolation.upper()], box=(left, top, right, bottom))
         if min(kept) < self.size:
             padded = Image.new("RGB", (self.size,) * 2, tuple(round(255 * mean) for mean in self.normalisation[0]))
             padded.paste(image, ((self.size - kept[0]) // 2, (self.size - kept[1]) // 2))

@@ -21,6 +21,7 @@ class TorchEncoder:
         on_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda" if on_gpu else "cpu")
         self.device_name = torch.cuda.get_device_name() if on_gpu else "cpu"
+        self.preprocessing, self.enlarges = backbone.preprocessing, on_gpu
         size = backbone.preprocessing.size
         self.batch_size = int(np.clip((_GPU_BATCH if on_gpu else _CPU_BATCH) * (224 / size) ** 2, 1, _GPU_BATCH))
         # cuDNN would otherwise round float32 convolutions to 10 bits.
@@ -54,12 +55,23 @@ class TorchEncoder:
             self.networks[precision] = _with_weights_in(getattr(torch, precision), self.networks["float32"])
         low_precision = torch.autocast(self.device.type, getattr(torch, precision), precision != "float32")
         with torch.inference_mode():
-            # Permuting (images, height, width, 3) gives the channels-last layout without a copy.
-            images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2).float()
+            images = self._full_size(pixels)
             images.sub_(self.mean).div_(self.deviation)
             with low_precision:
                 features: Floats = self.networks[precision](images).float().flatten(1).cpu().numpy()
         return features
+
+    def _full_size(self, pixels: Array) -> torch.Tensor:
+        # Permuting (images, height, width, 3) gives the channels-last layout without a copy.
+        images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2).float()
+        if pixels.shape[1] == self.preprocessing.size:
+            return images
+        down, across = (
+            torch.tensor(each, device=self.device) for each in self.preprocessing.resizing_matrices(*pixels.shape[1:3])
+        )
+        # Pillow resizes across and then down, and rounds to bytes after each.
+        images = (images @ across.T).add_(0.5).floor_().clamp_(0, 255)
+        return (down @ images).add_(0.5).floor_().clamp_(0, 255).contiguous(memory_format=torch.channels_last)
 
     def fast_precisions(self) -> list[Precision]:
         if self.device.type == "cuda":

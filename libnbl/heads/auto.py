@@ -22,6 +22,7 @@ class Auto(SemiSupervised):
     give the least held-out log loss.
     """
 
+    uses_solver = True
     cost = 14.0
 
     def _member_with(self, pool: Pool, inputs: Floats, codes: Integers, held_out: HeldOut) -> Member:

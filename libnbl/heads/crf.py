@@ -17,6 +17,7 @@ class CRF(ChainHead, LogisticRegression):
     `start_` and `transitions_` are penalised too. The parameters are those of `LogisticRegression`.
     """
 
+    uses_solver = False
     cost = 5.0
 
     def _solve_chains(self, features: Floats, codes: Integers, chains: Chains) -> tuple[Floats, Floats]:

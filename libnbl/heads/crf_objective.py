@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from libnbl.arrays import Floats, Integers
+from libnbl.arrays import Floats, Integers, inner
 from libnbl.heads.chains import Chains, Posterior
 from libnbl.heads.curvature import Curvature
 
@@ -47,8 +47,8 @@ class CRFObjective:
     def _evaluate(self, point: Floats, margins: Floats) -> tuple[float, Posterior]:
         """`margins` is each label's score less that of the token's own, so the true labels score only transitions."""
         posterior, raw = self.chains.posterior(margins, self._transitions(point)), self._uncentred(point)
-        loss = posterior.log_shares.sum(dtype=np.float64) - _dot(self.pairs, self._transitions(point))
-        return self.strength * float(loss) + _dot(raw, raw) / 2, posterior
+        loss = posterior.log_shares.sum(dtype=np.float64) - inner(self.pairs, self._transitions(point))
+        return self.strength * float(loss) + inner(raw, raw) / 2, posterior
 
     def gradient(self) -> Floats:
         residuals = self.posterior.marginals.copy()
@@ -65,10 +65,8 @@ class CRFObjective:
         iteration, self.iteration = self.iteration, self.iteration + 1
         if iteration.bit_count() > 1:
             return
-        size = np.abs(residuals)
-        weights = self.strength * size * np.maximum(1 - size, 1e-3)
-        self.curvature.update(weights if iteration else weights.mean(axis=0, keepdims=True))
-        doubt = weights.sum(axis=1) / np.maximum(self.posterior.marginals.sum(axis=1), 1)
+        self.curvature.update(self.strength, residuals, alike=not iteration)
+        doubt = self.curvature.totals[:, 0] / np.maximum(self.posterior.marginals.sum(axis=1), 1)
         self.pair_scales = 1 / (1 + (self.posterior.pairs + self.pairs) * (doubt[:, None] + doubt) * _PAIR_CURVATURE)
 
     def precondition(self, vector: Floats) -> Floats:
@@ -85,13 +83,9 @@ class CRFObjective:
         point, margins = self.point + step * self.direction, self.margins + step * self.margin_slopes
         value, posterior = self._evaluate(point, margins)
         self.trial = point, margins, value, posterior
-        of_loss = _dot(posterior.marginals, self.margin_slopes)
-        of_loss += _dot(posterior.pairs - self.pairs, self._transitions(self.direction))
-        return value, self.strength * of_loss + _dot(self._uncentred(point), self._uncentred(self.direction))
+        of_loss = inner(posterior.marginals, self.margin_slopes)
+        of_loss += inner(posterior.pairs - self.pairs, self._transitions(self.direction))
+        return value, self.strength * of_loss + inner(self._uncentred(point), self._uncentred(self.direction))
 
     def accept(self) -> None:
         self.point, self.margins, self.value, self.posterior = self.trial
-
-
-def _dot(first: Floats, second: Floats) -> float:
-    return float(np.vecdot(first, second).sum(dtype=np.float64))

@@ -7,65 +7,65 @@ within the leading principal directions and the intercept, and as a diagonal out
 
 import numpy as np
 
-from libnbl.arrays import Floats
+from libnbl.arrays import Tensor, beside, namespace
 
 _SAMPLE_PER_DIRECTION = 8
 _BOUNDARY_ROWS = 3  # In units of the mean class size.
 
 
 class Curvature:
-    def __init__(self, centred: Floats, rank: int) -> None:
-        rows, width = centred.shape
-        self.rank = min(rank, width)
-        self.basis, self.residuals = _leading_directions(centred, self.rank)
-        self.projected = np.column_stack([centred @ self.basis, np.ones(rows, centred.dtype)])
+    def __init__(self, centred: Tensor, rank: int) -> None:
+        self.xp, self.rank = namespace(centred), min(rank, centred.shape[1])
+        self.basis, self.variances_outside = _leading_directions(centred, self.rank)
+        self.projected = self.xp.concat([centred @ self.basis, self.xp.ones_like(centred[:, :1])], axis=1)
         self.gram = self.projected.T @ self.projected
 
-    def update(self, weights: Floats) -> None:
-        """`weights` holds c, as (classes, rows); a single row stands for every class."""
+    def update(self, strength: float, residuals: Tensor, *, alike: bool) -> None:
+        """From the probabilities less the one-hot labels, (classes, rows). If `alike`, one block serves every class."""
+        xp = self.xp
+        size = xp.abs(residuals)
+        weights = strength * size * xp.clip(1 - size, 1e-3, None)
+        weights = xp.mean(weights, axis=0, keepdims=True) if alike else weights
         classes, rows = weights.shape
         # A class's heaviest rows count one by one, and the rest at their mean weight.
-        light = rows - min(rows - 1, _BOUNDARY_ROWS * rows // classes if classes > 1 else 0)
-        heavy = np.argpartition(weights, light - 1, axis=1)[:, light:]
-        heavy_weights = np.take_along_axis(weights, heavy, axis=1)
-        totals = weights.sum(axis=1, keepdims=True)
-        floor = np.maximum(totals - heavy_weights.sum(axis=1, keepdims=True), 1e-4 * totals) / light
+        light = rows - min(rows - 1, 0 if alike else _BOUNDARY_ROWS * rows // classes)
+        heavy = (np.argpartition(weights, light - 1, axis=1) if xp is np else xp.argsort(weights, axis=1))[:, light:]
+        heavy_weights = xp.take_along_axis(weights, heavy, axis=1)
+        self.totals = xp.sum(weights, axis=1, keepdims=True)
+        floor = xp.maximum(self.totals - xp.sum(heavy_weights, axis=1, keepdims=True), 1e-4 * self.totals) / light
         scaled = self.projected[heavy]
-        scaled *= np.sqrt(np.maximum(heavy_weights - floor, 0))[:, :, None]
+        scaled *= xp.sqrt(xp.clip(heavy_weights - floor, 0, None))[:, :, None]
         blocks = scaled.mT @ scaled
         blocks += floor[:, :, None] * self.gram
-        diagonals = np.einsum("kii->ki", blocks)
-        diagonals *= 1 + 100 * np.finfo(blocks.dtype).eps  # Keeps them positive definite despite rounding.
+        diagonals = xp.reshape(blocks, (classes, -1))[:, :: self.rank + 2]
+        diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
         diagonals[:, :-1] += 1
-        self.inverses = np.linalg.inv(blocks)
-        self.outside = 1 / (1 + totals * self.residuals)
+        self.inverses = xp.linalg.inv(blocks)
+        self.outside = 1 / (1 + self.totals * self.variances_outside)
 
-    def solve(self, vector: Floats) -> Floats:
+    def solve(self, vector: Tensor) -> Tensor:
         """`vector` is (classes, features + 1), with the intercepts last."""
-        weights = vector[:, :-1]
+        xp, weights = self.xp, vector[:, :-1]
         inside = weights @ self.basis
-        solved = np.matmul(self.inverses, np.column_stack([inside, vector[:, -1]])[:, :, None])[:, :, 0]
-        result = np.empty_like(vector)
+        solved = (self.inverses @ xp.concat([inside, vector[:, -1:]], axis=1)[:, :, None])[:, :, 0]
         if self.rank < len(self.basis):
             rest = (weights - inside @ self.basis.T) * self.outside
-            np.add(rest, (solved[:, :-1] - rest @ self.basis) @ self.basis.T, out=result[:, :-1])
-        else:
-            result[:, :-1] = solved[:, :-1]
-        result[:, -1] = solved[:, -1]
+            rest += (solved[:, :-1] - rest @ self.basis) @ self.basis.T
+            solved = xp.concat([rest, solved[:, -1:]], axis=1)
         # Adding one vector to every class changes no probability, so the minimum has the classes sum to zero.
-        result -= result.mean(axis=0)
-        return result
+        solved -= xp.mean(solved, axis=0)
+        return solved
 
 
-def _leading_directions(centred: Floats, rank: int) -> tuple[Floats, Floats]:
+def _leading_directions(centred: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """An orthonormal basis by randomised range finding, and each feature's variance outside it."""
-    rows, width = centred.shape
+    xp, (rows, width) = namespace(centred), centred.shape
     if rank == width:
-        return np.eye(width, dtype=centred.dtype), np.zeros(width, centred.dtype)
+        return xp.eye(width, dtype=centred.dtype, device=centred.device), xp.zeros_like(centred[0])
     random = np.random.default_rng(0)
-    order, size = random.permutation(rows), _SAMPLE_PER_DIRECTION * rank
+    order, size = beside(random.permutation(rows), centred), _SAMPLE_PER_DIRECTION * rank
     sample, held_out = centred[order[:size]], centred[order[-size:]]
-    mixed = sample.T @ random.standard_normal((len(sample), rank), np.float32)
-    basis = np.linalg.qr(sample.T @ (sample @ np.linalg.qr(mixed).Q)).Q
+    noise = xp.astype(beside(random.standard_normal((len(sample), rank), np.float32), centred), centred.dtype)
+    basis = xp.linalg.qr(sample.T @ (sample @ xp.linalg.qr(sample.T @ noise).Q)).Q
     held_out -= held_out @ basis @ basis.T
-    return basis, np.einsum("ij,ij->j", held_out, held_out) * (max(1, width / rows) / len(held_out))
+    return basis, xp.sum(held_out**2, axis=0) * (max(1, width / rows) / len(held_out))

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from libnbl.arrays import Floats
+from libnbl.arrays import Tensor, inner, namespace
 
 _HISTORY = 8
 _MOST_TRIALS = 40
@@ -20,12 +20,12 @@ class Objective(Protocol):
 
     value: float
 
-    def gradient(self) -> Floats: ...
+    def gradient(self) -> Tensor: ...
 
-    def precondition(self, vector: Floats) -> Floats:
+    def precondition(self, vector: Tensor) -> Tensor:
         """An estimate of the inverse Hessian, times `vector`, as a new array."""
 
-    def aim(self, direction: Floats) -> None: ...
+    def aim(self, direction: Tensor) -> None: ...
 
     def try_step(self, step: float) -> tuple[float, float]:
         """The value and the slope this far along the direction."""
@@ -35,8 +35,8 @@ class Objective(Protocol):
 
 
 class _Pair(NamedTuple):
-    move: Floats
-    change: Floats
+    move: Tensor
+    change: Tensor
     curvature: float
 
 
@@ -51,10 +51,10 @@ def minimise(objective: Objective, tolerance: float, max_iterations: int) -> tup
     history: deque[_Pair] = deque(maxlen=_HISTORY)
     gains: list[float] = []
     gradient = objective.gradient()
-    rounding = (30 * float(np.finfo(gradient.dtype).eps)) ** 2
+    rounding = (30 * float(namespace(gradient).finfo(gradient.dtype).eps)) ** 2
     for iteration in range(max_iterations):
         direction = _direction(objective, gradient, history)
-        slope = float(np.vdot(gradient, direction))
+        slope = inner(gradient, direction)
         if not math.isfinite(slope):
             raise FloatingPointError(f"the objective overflows {gradient.dtype}; scale the features")
         allowed = max(tolerance * min(objective.value, sum(gains)), rounding * objective.value)
@@ -78,19 +78,19 @@ def warn_unconverged(model: str, iterations: int, C: float) -> None:
     warnings.warn(f"{model} did not converge in {iterations} iterations at C = {C:g}", ConvergenceWarning, stacklevel=4)
 
 
-def _direction(objective: Objective, gradient: Floats, history: deque[_Pair]) -> Floats:
+def _direction(objective: Objective, gradient: Tensor, history: deque[_Pair]) -> Tensor:
     vector = -gradient
     shares = []
     for pair in reversed(history):
-        shares.append(float(np.vdot(pair.move, vector)) / pair.curvature)
+        shares.append(inner(pair.move, vector) / pair.curvature)
         vector -= shares[-1] * pair.change
     vector = objective.precondition(vector)
     if history:
         last = history[-1]
-        if (scale := float(np.vdot(last.change, objective.precondition(last.change)))) > 0:
+        if (scale := inner(last.change, objective.precondition(last.change))) > 0:
             vector *= last.curvature / scale
     for pair, share in zip(history, reversed(shares), strict=True):
-        vector += (share - float(np.vdot(pair.change, vector)) / pair.curvature) * pair.move
+        vector += (share - inner(pair.change, vector) / pair.curvature) * pair.move
     return vector
 
 

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from libnbl.arrays import Array, Floats, Integers
+from libnbl.arrays import Array, Floats, Integers, on_host
 from libnbl.errors import InputError
 from libnbl.heads.transform import InputTransform
 
@@ -31,6 +31,8 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     version: ClassVar[int] = 1
     # Whether `fit` takes unlabelled rows too, as `pool`.
     uses_pool: ClassVar[bool] = False
+    # Whether most of its time goes to the logistic solver, which a GPU can run.
+    uses_solver: ClassVar[bool] = False
     # Fitting time, in units of one logistic regression on the same rows.
     cost: ClassVar[float] = 1
     scaling: Scaling
@@ -41,14 +43,17 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _read(self, X: ArrayLike, y: ArrayLike) -> tuple[Floats, Integers]:
         self.check_parameters()
-        features, labels = validate_data(self, X, y, dtype=_FLOAT_TYPES, order="C")
+        features, labels = validate_data(self, on_host(X), on_host(y), dtype=_FLOAT_TYPES, order="C")
+        return features, self._number(labels)
+
+    def _number(self, labels: Array) -> Integers:
         with warnings.catch_warnings():  # One label per class is no sign of a regression problem here.
             warnings.filterwarnings("ignore", "The number of unique classes")
             check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {self.classes_[0]!r}; a classifier needs two or more")
-        return features, codes
+        return codes
 
     def _keep(self, weights: Floats, intercepts: Floats) -> Self:
         if len(self.classes_) == 2:
@@ -80,7 +85,7 @@ class LinearHead(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def class_scores(self, X: ArrayLike) -> Floats:
         """A column per class, even for two."""
         check_is_fitted(self)
-        features = self.input_transform()(validate_data(self, X, dtype=_FLOAT_TYPES, reset=False))
+        features = self.input_transform()(validate_data(self, on_host(X), dtype=_FLOAT_TYPES, reset=False))
         return class_scores(features, self.coef_, self.intercept_)
 
     def decision_function(self, X: ArrayLike) -> Floats:

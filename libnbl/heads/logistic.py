@@ -1,8 +1,14 @@
 """L2-regularised multinomial logistic regression."""
 
 from numbers import Integral
+from typing import Self
 
-from libnbl.arrays import Floats, Integers
+from array_api_compat import is_torch_array
+from numpy.typing import ArrayLike
+from sklearn.utils import column_or_1d
+
+from libnbl.arrays import Floats, Integers, Tensor, namespace, on_host
+from libnbl.errors import InputError
 from libnbl.heads.linear import LinearHead, Scaling
 from libnbl.heads.logistic_path import LogisticPath
 
@@ -10,7 +16,7 @@ from libnbl.heads.logistic_path import LogisticPath
 class LogisticRegression(LinearHead):
     """Minimises scikit-learn's objective, C * sum of the rows' log losses + |coef_|^2 / 2.
 
-    The intercept is not penalised. Arithmetic is in the precision of X.
+    The intercept is not penalised. Arithmetic is in the precision of X, and on its device if it is a torch tensor.
 
     Parameters
     ----------
@@ -23,6 +29,8 @@ class LogisticRegression(LinearHead):
     scaling : "min-max", "standard" or "none"
         What a learning curve does to the features first.
     """
+
+    uses_solver = True
 
     def __init__(
         self, C: float = 1.0, *, tol: float = 1e-4, max_iter: int = 1000, scaling: Scaling = "min-max"
@@ -37,6 +45,19 @@ class LogisticRegression(LinearHead):
         self._check_positive("C")
         self._check_positive("tol")
         self._check("max_iter", isinstance(self.max_iter, Integral) and self.max_iter > 0, "a whole number above 0")
+
+    def fit(self, X: Tensor, y: ArrayLike) -> Self:
+        if not is_torch_array(X):
+            return super().fit(X, y)
+        self.check_parameters()
+        xp, labels = namespace(X), column_or_1d(on_host(y))
+        features = xp.astype(X.detach(), xp.float64 if X.dtype == xp.float64 else xp.float32, copy=False)
+        if features.ndim != 2 or len(features) != len(labels) or not xp.all(xp.isfinite(features)):
+            raise InputError(
+                f"X must be finite, with a row for each of the {len(labels)} labels; it is {tuple(X.shape)}"
+            )
+        self.n_features_in_ = features.shape[1]
+        return self._keep(*self._solve(features, self._number(labels), len(self.classes_)))
 
     def _solve(self, features: Floats, codes: Integers, class_count: int) -> tuple[Floats, Floats]:
         path = LogisticPath(features, codes, class_count)

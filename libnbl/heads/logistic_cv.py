@@ -26,6 +26,7 @@ class LogisticRegressionCV(CalibratedHead):
         While the best C is at an end, the path is widened there.
     """
 
+    uses_solver = True
     cost = 8.0
 
     def __init__(self, Cs: Sequence[float] = USUAL_CS) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from libnbl.arrays import Floats, Integers
+from libnbl.arrays import Integers, Tensor, beside, inner, namespace
 from libnbl.heads.curvature import Curvature
 
 _LEAST_LOG_PROBABILITY = -50  # Denormal numbers would slow the matrix products many times over.
@@ -18,19 +18,20 @@ class LogisticObjective:
     `point`, so a search along a line does not touch the features.
     """
 
-    def __init__(self, centred: Floats, codes: Integers, class_count: int) -> None:
+    def __init__(self, centred: Tensor, codes: Integers, class_count: int) -> None:
         rows, width = centred.shape
-        self.features = centred
-        self.own = (codes, np.arange(rows))
+        self.features, self.xp = centred, namespace(centred)
+        self.own = (beside(codes, centred), beside(np.arange(rows), centred))
         block_rows = _UNPACKED_PRODUCT // (class_count * width)
-        self.block_rows = block_rows if class_count <= _FEW_CLASSES and block_rows >= _LEAST_BLOCK_ROWS else rows
+        in_blocks = self.xp is np and class_count <= _FEW_CLASSES and block_rows >= _LEAST_BLOCK_ROWS
+        self.block_rows = block_rows if in_blocks else rows
         # Inverting a block then costs about as much as a class's share of an iteration.
         self.curvature = Curvature(centred, max(_LEAST_RANK, round((rows * width / 10) ** (1 / 3))))
         self.iteration = 0
-        self.point = np.zeros((class_count, width + 1), centred.dtype)
+        self.point = self.xp.zeros((class_count, width + 1), dtype=centred.dtype, device=centred.device)
         log_shares = np.log(np.bincount(codes))
-        self.point[:, -1] = log_shares - log_shares.mean()
-        self.margins = self.point[:, -1:] - self.point[codes, -1]
+        self.point[:, -1] = beside(log_shares - log_shares.mean(), centred)
+        self.margins = self.point[:, -1:] - self.point[self.own[0], -1]
 
     def begin(self, strength: float) -> None:
         """Take a new C, from the current point."""
@@ -41,28 +42,29 @@ class LogisticObjective:
     def _blocks(self) -> list[slice]:
         return [slice(start, start + self.block_rows) for start in range(0, len(self.features), self.block_rows)]
 
-    def _evaluate(self, point: Floats, margins: Floats) -> tuple[float, Floats]:
+    def _evaluate(self, point: Tensor, margins: Tensor) -> tuple[float, Tensor]:
         """The value, and the probabilities less the one-hot labels.
 
         Both come from the wrong classes' total, which keeps its digits where 1 - p would round to zero.
         """
-        peak = margins.max(axis=0)
+        xp = self.xp
+        peak = xp.max(margins, axis=0)
         residuals = margins - peak
-        np.exp(np.maximum(residuals, _LEAST_LOG_PROBABILITY, out=residuals), out=residuals)
+        xp.exp(xp.clip(residuals, _LEAST_LOG_PROBABILITY, None, out=residuals), out=residuals)
         residuals[self.own] = 0
-        wrong = residuals.sum(axis=0)
+        wrong = xp.sum(residuals, axis=0)
         residuals[self.own] = -wrong
-        residuals /= wrong + np.exp(-peak)
-        loss = (peak + np.log1p(wrong + np.expm1(-peak))).sum(dtype=np.float64)
-        return self.strength * float(loss) + float(np.vecdot(point[:, :-1], point[:, :-1]).sum()) / 2, residuals
+        residuals /= wrong + xp.exp(-peak)
+        loss = xp.sum(peak + xp.log1p(wrong + xp.expm1(-peak)), dtype=xp.float64)
+        return self.strength * float(loss) + inner(point[:, :-1], point[:, :-1]) / 2, residuals
 
-    def gradient(self) -> Floats:
+    def gradient(self) -> Tensor:
         self._update_curvature()
         first, *others = self._blocks()
         product = self.residuals[:, first] @ self.features[first]
         for block in others:
             product += self.residuals[:, block] @ self.features[block]
-        gradient = np.column_stack([product, self.residuals.sum(axis=1)])
+        gradient = self.xp.concat([product, self.xp.sum(self.residuals, axis=1, keepdims=True)], axis=1)
         gradient *= self.strength
         gradient[:, :-1] += self.point[:, :-1]
         return gradient
@@ -72,20 +74,18 @@ class LogisticObjective:
         iteration, self.iteration = self.iteration, self.iteration + 1
         if iteration.bit_count() > 1:
             return
-        rank = 2 * self.curvature.rank
+        (rows, width), classes, rank = self.features.shape, len(self.point), 2 * self.curvature.rank
         # A problem that is still open this late repays more directions, while their blocks fit in memory.
-        is_affordable = len(self.point) * rank**2 <= max(self.features.size, 8 * self.point.size, 1 << 22)
-        if iteration >= 32 and self.curvature.rank < min(self.features.shape) and is_affordable:
+        is_affordable = classes * rank**2 <= max(rows * width, 8 * classes * width, 1 << 22)
+        if iteration >= 32 and self.curvature.rank < min(rows, width) and is_affordable:
             self.curvature = Curvature(self.features, rank)
-        size = np.abs(self.residuals)
-        weights = self.strength * size * np.maximum(1 - size, 1e-3)
-        self.curvature.update(weights if iteration else weights.mean(axis=0, keepdims=True))
+        self.curvature.update(self.strength, self.residuals, alike=not iteration)
 
-    def precondition(self, vector: Floats) -> Floats:
+    def precondition(self, vector: Tensor) -> Tensor:
         return self.curvature.solve(vector)
 
-    def aim(self, direction: Floats) -> None:
-        weights = np.ascontiguousarray(direction[:, :-1])
+    def aim(self, direction: Tensor) -> None:
+        weights = self.xp.asarray(direction[:, :-1], copy=True)
         blocks = self._blocks()
         if len(blocks) == 1:
             slopes = weights @ self.features.T
@@ -99,9 +99,9 @@ class LogisticObjective:
         point, margins = self.point + step * self.direction, self.margins + step * self.margin_slopes
         value, residuals = self._evaluate(point, margins)
         self.trial = point, margins, value, residuals
-        of_loss = np.vecdot(residuals, self.margin_slopes).sum(dtype=np.float64)
-        of_penalty = np.vecdot(point[:, :-1], self.direction[:, :-1]).sum(dtype=np.float64)
-        return value, self.strength * float(of_loss) + float(of_penalty)
+        return value, self.strength * inner(residuals, self.margin_slopes) + inner(
+            point[:, :-1], self.direction[:, :-1]
+        )
 
     def accept(self) -> None:
         self.point, self.margins, self.value, self.residuals = self.trial

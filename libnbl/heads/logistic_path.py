@@ -1,23 +1,31 @@
 """Logistic regression on one set of rows, for one C after another, each from the last solution."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from libnbl.arrays import Floats, Integers
+from libnbl.arrays import Floats, Integers, Tensor, namespace, on_host
 from libnbl.heads.lbfgs import minimise, warn_unconverged
 from libnbl.heads.logistic_objective import LogisticObjective
 
 _USUAL_ITERATIONS = 15
+# While set, it is given each problem's features and class count, and returns the features where they are to be solved.
+PLACEMENT: ContextVar[Callable[[Floats, int], Tensor] | None] = ContextVar("placement", default=None)
 
 
 class LogisticPath:
     """`expected_fits` says how much a change of coordinates may cost and still repay itself."""
 
-    def __init__(self, features: Floats, codes: Integers, class_count: int, expected_fits: int = 1) -> None:
+    def __init__(self, features: Tensor, codes: Integers, class_count: int, expected_fits: int = 1) -> None:
+        if place := PLACEMENT.get():
+            features = place(features, class_count)
+        xp = namespace(features)
         # Centring changes only the intercept, which is not penalised.
-        self.mean = features.mean(axis=0, dtype=np.float64).astype(features.dtype)
-        centred = features - self.mean
-        in_span = _span_is_cheaper(len(features), len(self.mean), class_count, expected_fits)
+        mean = xp.astype(xp.sum(features, axis=0, dtype=xp.float64) / len(features), features.dtype)
+        self.mean, centred = on_host(mean), features - mean
+        in_span = xp is np and _span_is_cheaper(len(features), len(self.mean), class_count, expected_fits)
         self.span = _RowSpan(centred) if in_span else None
         with np.errstate(over="ignore", invalid="ignore"):  # `minimise` raises on what is not finite.
             self.objective = LogisticObjective(self.span.rows if self.span else centred, codes, class_count)
@@ -29,7 +37,7 @@ class LogisticPath:
         self.iterations, self.converged = minimise(self.objective, tolerance, max_iterations)
         if not self.converged:
             warn_unconverged("logistic regression", self.iterations, C)
-        point = self.objective.point.astype(np.float64)
+        point = on_host(self.objective.point).astype(np.float64)
         weights = self.span.expand(point[:, :-1]) if self.span else point[:, :-1]
         return weights, point[:, -1] - weights @ self.mean
 

@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
@@ -33,6 +33,7 @@ class Task:
     """`body(*arguments, threads=n)`; its result goes to `then`, or its exception to `otherwise`.
 
     With `stays_remote`, `then` gets a handle to pass to later tasks in place of the result.
+    One that `wants_gpu` waits for one, if the cluster has any. With a `gpu_body`, it takes a GPU only if one is idle.
     Tasks start in the order of their `stage`, and within one the longest first.
     """
 
@@ -44,6 +45,7 @@ class Task:
     seconds: float = 0.0
     memory: int = 0
     wants_gpu: bool = False
+    gpu_body: Callable[..., Any] | None = None
     stays_remote: bool = False
 
 
@@ -170,6 +172,10 @@ class Cluster:
                 self.submit(task)
 
     def _start_tasks(self, capacity: Capacity) -> None:
+        for_cpus, for_gpus = self._queues[False], self._queues[True]
+        idle_gpus = capacity.gpus - sum(each.task.wants_gpu for each in self._running.values())
+        while len(for_gpus) < idle_gpus and for_cpus and (body := for_cpus[0][-1].gpu_body):
+            self.submit(replace(heapq.heappop(for_cpus)[-1], body=body, wants_gpu=True))
         for wants_gpu, queue in self._queues.items():
             running = sum(each.task.wants_gpu == wants_gpu for each in self._running.values())
             for _ in range(min(len(queue), _TASKS_PER_SLOT * capacity.slots(wants_gpu) - running)):

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
+from PIL import Image
 
 from libnbl.arrays import Array
 from libnbl.backbones.preprocessing import Preprocessing
@@ -21,11 +22,20 @@ def decoded_batches(
     size: int,
     threads: int,
     unreadable: dict[str, str],
+    *,
+    keep_small: bool,
 ) -> Iterator[tuple[list[str], Array]]:
-    """Names and pixels. An image that cannot be read is left out, and its cause put in `unreadable`."""
+    """Names and pixels. An image that cannot be read is left out, and its cause put in `unreadable`.
+
+    With `keep_small`, a batch of small images that all have one shape is not resized.
+    """
 
     def prepare(content: bytes) -> Array:
-        return preprocessing.pixels(decode(content, _DECODING_MARGIN * preprocessing.resized_side))
+        image = decode(content, _DECODING_MARGIN * preprocessing.resized_side)
+        return np.asarray(image) if keep_small and preprocessing.only_enlarges(image) else preprocessing.pixels(image)
+
+    def enlarged(pixels: Array) -> Array:
+        return pixels if len(pixels) == preprocessing.size else preprocessing.pixels(Image.fromarray(pixels))
 
     def decoded() -> Iterator[tuple[str, Array]]:
         waiting = iter(images)
@@ -44,4 +54,5 @@ def decoded_batches(
     with ThreadPoolExecutor(threads) as decoders:
         ready = decoded()
         while batch := dict(islice(ready, size)):
-            yield list(batch), np.stack(list(batch.values()))
+            is_mixed = len({pixels.shape for pixels in batch.values()}) > 1
+            yield list(batch), np.stack(list(decoders.map(enlarged, batch.values()) if is_mixed else batch.values()))

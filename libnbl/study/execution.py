@@ -23,6 +23,7 @@ from libnbl.study.tracking import Tracker
 _SECONDS_PER_SHARD = 15.0
 _SECONDS_PER_BATCH = 2.0
 _SHARD_IMAGES = (16, 4096)
+_LEAST_SECONDS_FOR_A_GPU = 3.0  # A worker takes about this long to load torch.
 _MOST_REPAIRS = 2
 _BEFORE_THE_FITS = -1
 
@@ -235,6 +236,7 @@ class Execution:
             self._task_done(job)
 
         job.tasks_left += 1
+        is_large = batch[0].head.uses_solver and job.fit_seconds(batch[0]) >= _LEAST_SECONDS_FOR_A_GPU
         self.cluster.submit(
             Task(
                 fits.run_fits,
@@ -247,6 +249,7 @@ class Execution:
                     costs.fit_memory(fit.head, job.features.data, job.features.data.rows_in(fit.m), job.width)
                     for fit in batch
                 ),
+                gpu_body=fits.run_fits_on_gpu if is_large else None,
             )
         )
 

@@ -43,7 +43,7 @@ def probe(shard: Shard, precision: Precision | None, *, threads: int) -> Probe:
     """Show that the network works, time it, and settle the precision if that is still open."""
     encoder = _encoder(shard, threads)
     started = time.perf_counter()
-    batch = next(_batches(shard, len(shard.rows), threads), None)
+    batch = next(_batches(shard, encoder, len(shard.rows), threads), None)
     decoding = (time.perf_counter() - started) / len(shard.rows)
     if batch is None:
         raise InputError(f"no image among {len(shard.rows)} tried can be read, {shard.rows['name'][0]} for one")
@@ -73,7 +73,7 @@ def extract(shard: Shard, precision: Precision, *, threads: int) -> None:
     done: list[str] = []
     # One array per shard: a list of small ones between the network's large buffers fragments the heap.
     features = np.empty((0, 0), np.float32)
-    for ids, pixels in _batches(shard, encoder.batch_size, threads):
+    for ids, pixels in _batches(shard, encoder, encoder.batch_size, threads):
         batch = encode_finite(encoder, pixels, precision)
         if not np.isfinite(batch).all():
             raise InputError(f"{shard.backbone.weights} gives NaN or infinite features, even in float32")
@@ -100,7 +100,7 @@ def _load_encoder(backbone: Backbone, store: FeatureStore) -> Encoder:
     return make_encoder(backbone)
 
 
-def _batches(shard: Shard, size: int, threads: int) -> Iterator[tuple[list[str], Array]]:
+def _batches(shard: Shard, encoder: Encoder, size: int, threads: int) -> Iterator[tuple[list[str], Array]]:
     """Ids and pixels. Unreadable images are recorded in the cache."""
 
     def contents() -> Iterator[tuple[str, bytes]]:
@@ -112,6 +112,8 @@ def _batches(shard: Shard, size: int, threads: int) -> Iterator[tuple[list[str],
             yield row["id"], content
 
     unreadable: dict[str, str] = {}
-    yield from decoded_batches(contents(), shard.backbone.preprocessing, size, threads, unreadable)
+    yield from decoded_batches(
+        contents(), shard.backbone.preprocessing, size, threads, unreadable, keep_small=encoder.enlarges
+    )
     if unreadable:
         record_unreadable(shard.store.cache, unreadable)

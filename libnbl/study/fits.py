@@ -15,6 +15,7 @@ from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import DETAIL_SCHEMA, METRIC_SCHEMA, Outcome, Sample
 from libnbl.hashing import digest_values
 from libnbl.heads.linear import LinearHead
+from libnbl.heads.logistic_path import PLACEMENT
 from libnbl.study.bounds import BOUNDS_FIELD, bounds_of_fit
 from libnbl.study.feature_store import FeatureStore
 from libnbl.study.saved_head import weights_table
@@ -77,6 +78,16 @@ def run_fits(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: 
     if finished := [{"key": key, **outcome} for key, outcome in outcomes.items() if "failure" not in outcome]:
         shelf.add(digest_values([row["key"] for row in finished]), pa.Table.from_pylist(finished, FIT_SCHEMA))
     return outcomes
+
+
+def run_fits_on_gpu(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: int) -> dict[str, Outcome]:
+    from libnbl.backbones.gpu import on_gpu_if_worthwhile
+
+    earlier = PLACEMENT.set(on_gpu_if_worthwhile)
+    try:
+        return run_fits(shared, fits, shelf, threads=threads)
+    finally:
+        PLACEMENT.reset(earlier)
 
 
 def run_final_fit(shared: Evaluation, head: LinearHead, shelf: Shelf, key: str, *, threads: int) -> None:

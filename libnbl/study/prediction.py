@@ -58,7 +58,10 @@ class Predictor:
         # Low precision is only a faster way to the float32 features, and is slow where it is emulated.
         precision: Precision = saved if saved in encoder.fast_precisions() else "float32"
         threads, preprocessing = os.cpu_count() or 1, self._backbone.preprocessing
-        for names, pixels in decoded_batches(named, preprocessing, encoder.batch_size, threads, self.unreadable):
+        batches = decoded_batches(
+            named, preprocessing, encoder.batch_size, threads, self.unreadable, keep_small=encoder.enlarges
+        )
+        for names, pixels in batches:
             yield names, *self.head.classify(encode_finite(encoder, pixels, precision))
 
     def source(self, name: str) -> Iterator[Batch]:

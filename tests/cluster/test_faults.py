@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 from support import (
@@ -146,3 +147,19 @@ def test_extraction_takes_the_gpu_node_and_loads_the_network_once(leaves, head, 
         assert driver.wait(300) == 0, (tmp_path / "log").read_text()
     assert len(extractors) == 1
     assert len(set(stored_keys(out, "features"))) == 1797
+
+
+def test_a_large_fit_takes_an_idle_gpu(head, tmp_path):
+    random = np.random.default_rng(0)
+    y = np.arange(16_000) % 300
+    np.savez(
+        tmp_path / "wide.npz",
+        X=random.random((300, 1000), np.float32)[y] + random.random((len(y), 1000), np.float32),
+        y=y,
+    )
+    settings = ["--set=heads=lr", "--set=sizes=300,12000", "--set=seeds=1", "--address", head.address]
+    command = [*NBL, "run", f"--dataset=features:{tmp_path}/wide.npz", *settings, "--out", tmp_path / "out"]
+    with head.worker(gpus=1) as node, started(command, tmp_path / "log", env=head.env) as driver:
+        wait_for(lambda: busy_with("run_fits_on_gpu", node), "a fit ran on the GPU's node", driver)
+        assert driver.wait(300) == 0, (tmp_path / "log").read_text()
+    assert [(row["error"], row["converged"]) for row in results(tmp_path / "out")] == [(0, True)] * 2
