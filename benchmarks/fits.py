@@ -13,6 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import MinMaxScaler
 from threadpoolctl import threadpool_limits
 
+from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import Sample, Trial, fit_and_score
 from libnbl.heads.calibration import inner_folds
 from libnbl.heads.logistic_cv import USUAL_CS, LogisticRegressionCV
@@ -30,11 +31,12 @@ def time_both(head: Any, peer: Any, sample: Sample, rows: Any) -> tuple[float, f
     return between - started, time.perf_counter() - between
 
 
-def chooses_c_faster(sample: Sample, sizes: list[int]) -> bool:
+def chooses_c_faster(shared: Evaluation, sizes: list[int]) -> bool:
     """The peer gets our folds, our normalised rows and our first four values of C; we may try more."""
-    seconds, errors = np.zeros(2), []
+    sample, seconds, errors = shared.sample, np.zeros(2), []
     for m in sizes:
-        X, y = sample.train[:m], sample.train_codes[:m]
+        rows = shared.design.sampler.subset(m, 0)
+        X, y = sample.train[rows], sample.train_codes[rows]
         started, ours = time.perf_counter(), LogisticRegressionCV().fit(X, y)
         between, transform = time.perf_counter(), ours.input_transform()
         peer = PeerCV(
@@ -47,9 +49,8 @@ def chooses_c_faster(sample: Sample, sizes: list[int]) -> bool:
         )
         peer.fit(transform(X), y)
         seconds += between - started, time.perf_counter() - between
-        errors.append(
-            [1 - ours.score(sample.test, sample.test_codes), 1 - peer.score(transform(sample.test), sample.test_codes)]
-        )
+        guesses = ours.predict(sample.test), peer.predict(transform(sample.test))
+        errors.append([np.mean(guess != sample.test_codes) for guess in guesses])
     what = "lr-cv at m = {}: {:.2f} s against {:.2f} s, at errors of {:.1%} and {:.1%}".format(
         sizes, *seconds, *np.mean(errors, axis=0)
     )
@@ -80,7 +81,7 @@ def main() -> int:
                 f"nb: {nb_ours:.2f} s against {nb_peer:.2f} s, {nb_peer / nb_ours:.1f}x (at least 10x)",
                 nb_peer >= 10 * nb_ours,
             ),
-            chooses_c_faster(sample, [m for m in features.data.sizes if 500 <= m <= 2000]),
+            chooses_c_faster(shared, [m for m in features.data.sizes if 500 <= m <= 2000]),
             verdict(
                 f"lr: {lr_ours:.2f} s against {lr_peer:.2f} s, {lr_peer / lr_ours:.1f}x (at least 5x)",
                 lr_peer >= 5 * lr_ours,

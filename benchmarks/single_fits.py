@@ -101,10 +101,8 @@ def main() -> int:
         ours = timed(head := LogisticRegression(C), X, y)
         peer, solver = fastest_peer(X, y, C, objective(head, X, y), 6 * ours + 1)
         times.append((ours, peer))
-        print(
-            f"{m:7,} {n:5} {K:5} {C:7g} {is_scaled!s:>6} {ours:9.4f} {head.n_iter_:10} {peer:9.4f} {peer / ours:6.1f} {solver}",
-            flush=True,
-        )
+        cell = f"{m:7,} {n:5} {K:5} {C:7g} {is_scaled!s:>6}"
+        print(f"{cell} {ours:9.4f} {head.n_iter_:10} {peer:9.4f} {peer / ours:6.1f} {solver}", flush=True)
     ours_all, peer_all = np.array(times).T
     behind, slow = (ours_all - peer_all).max(), (peer_all / ours_all)[peer_all > 1]
     verdicts = [

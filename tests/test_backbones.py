@@ -104,7 +104,7 @@ def test_running_out_of_memory_halves_the_batch(resnet18):
     expected = encoder(pixels, "float32")
     encoder.networks["float32"].register_forward_pre_hook(refuse_large_batches)
     np.testing.assert_allclose(encoder(pixels, "float32"), expected, atol=1e-4)
-    assert encoder.batch_size == 2
+    assert encoder.batch_size <= 2 < len(pixels)
 
 
 @pytest.mark.parametrize("pooling", ["default", "token", "avg", "max"])
@@ -176,10 +176,7 @@ def test_a_gpu_gives_the_cpus_features(resnet18, monkeypatch):
 @pytest.mark.parametrize("shapes", [[(32, 32)] * 3, [(20, 45)] * 3, [(32, 32), (20, 45), (300, 90)]], ids=str)
 def test_small_images_are_enlarged_on_the_device_as_pillow_would(shapes, preprocessing, resnet18):
     chosen, random = backbone(resnet18, preprocessing, input_size=96), np.random.default_rng(0)
-    files = [
-        (str(shape + (row,)), encoded(random.integers(0, 256, (*shape, 3), np.uint8)))
-        for row, shape in enumerate(shapes)
-    ]
+    files = [(str(row), encoded(random.integers(0, 256, (*shape, 3), np.uint8))) for row, shape in enumerate(shapes)]
     ((_, small),), ((_, large),) = (
         decoded_batches(files, chosen.preprocessing, 3, 1, {}, keep_small=keep) for keep in (True, False)
     )

@@ -25,6 +25,9 @@ class Spy(GaussianNB):
     [
         (LogisticRegression(0.2, tol=1e-12), MinMaxScaler()),
         (LogisticRegression(0.2, tol=1e-12, scaling="standard"), StandardScaler()),
+        (NaiveBayes(variance_floor=0.05), MinMaxScaler()),
+        (NaiveBayes(variance_floor=0.5, scaling="standard"), StandardScaler()),
+        (NaiveBayes(variance_floor=2, scaling="none"), "passthrough"),
         (NaiveBayes(), MinMaxScaler()),
         (NaiveBayes("bernoulli", threshold=0.47), MinMaxScaler()),
     ],

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -65,6 +67,25 @@ def test_raw_features_of_any_scale_and_repeated_rows(rows):
     X, y = features(1, rows, 40, 3)
     X = X * np.logspace(-3, 3, 40) + 50
     assert_reaches_the_minimum(np.vstack([X, X[:9]]), np.concatenate([y, y[:9]]), 1.0, "newton-cholesky")
+
+
+@pytest.mark.parametrize("C", [1, 100, 1e4])
+def test_classes_that_one_step_can_part_still_reach_the_minimum(C):
+    random, y = np.random.default_rng(0), np.arange(300) % 150
+    X = np.maximum(0, random.normal(size=(150, 128))[y] / 2 + random.normal(size=(300, 128)) * 2)
+    assert_reaches_the_minimum(X.astype(np.float32), y, C)
+
+
+@pytest.mark.parametrize("shift", [0, 1000])
+def test_a_fit_leaves_its_input_alone_and_holds_at_most_one_copy(shift):
+    X, y = features(0, 20_000, 400, 3)
+    X = (X + shift).astype(np.float32)
+    X.flags.writeable = False
+    tracemalloc.start()
+    LogisticRegression().fit(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (1.5 if shift else 0.5) * X.nbytes
 
 
 @pytest.mark.parametrize("classes", [2, 10])

@@ -7,11 +7,12 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler
 from support import digit_folder, encoded, nbl, scene, tracked_runs, write
 
 from libnbl import Auto, LogisticRegression, NaiveBayes
 from libnbl.cli import main
-from libnbl.curves.fitting import fit_head
 from libnbl.study.saved_head import SavedHead, described, weights_table
 from libnbl.study.store import Shelf
 
@@ -118,7 +119,7 @@ def test_a_feature_table_is_matched_by_column_name_and_keeps_its_ids(digits, tmp
     new.to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
     nbl("run", "--dataset", "features:known.csv", "--set=heads=lr", "--set=seeds=1", "--set=sizes=50", cwd=tmp_path)
     rows = predictions(tmp_path / "runs" / "known", tmp_path / "new.csv", tmp_path / "labels.csv")
-    on_all_labels = fit_head(LogisticRegression(), digits[0][:300] / 16, digits[1][:300] * 10, None)
+    on_all_labels = make_pipeline(MinMaxScaler(), LogisticRegression()).fit(digits[0][:300] / 16, digits[1][:300] * 10)
     assert [row["path"] for row in rows] == new.sample_id.tolist()
     assert [int(row["label"]) for row in rows] == on_all_labels.predict(digits[0][300:400] / 16).tolist()
 

@@ -47,11 +47,16 @@ class Evaluation:
         """On every label, the test rows' too: this head is for use, and is never scored."""
         train = np.arange(len(self.sample.train))
         pool = self._pool_for(head, Split(self.design.sampler, train, None if len(self.sample.test) else train[:0]))
-        features = np.concatenate([self.sample.train, self.sample.test])
-        parts = [keys for keys in (self.sample.train_keys, self.sample.test_keys) if keys is not None and len(keys)]
-        lengths = np.concatenate([run_lengths(keys) for keys in parts]) if parts else None
+        sample, keys = self.sample, None
+        features = np.concatenate([sample.train, sample.test])
+        codes = np.concatenate([sample.train_codes, sample.test_codes])
+        if parts := [
+            run_lengths(each) for each in (sample.train_keys, sample.test_keys) if each is not None and len(each)
+        ]:
+            lengths = np.concatenate(parts)
+            keys = np.repeat(np.arange(len(lengths)), lengths)
         return fit_head(
-            head, features, np.concatenate([self.sample.train_codes, self.sample.test_codes]), pool, lengths
+            head, Trial(Sample(features, codes, features[:0], codes[:0], keys), np.arange(len(codes)), pool)
         )
 
     def _sample_for(self, split: Split) -> Sample:

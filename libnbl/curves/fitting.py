@@ -22,6 +22,7 @@ from libnbl.errors import first_line
 from libnbl.heads.chain_head import ChainHead
 from libnbl.heads.chains import run_lengths
 from libnbl.heads.linear import LinearHead, Scaling
+from libnbl.heads.naive_bayes import NaiveBayes
 from libnbl.heads.pool import Pool
 
 FITTING_VERSION = 1
@@ -95,13 +96,16 @@ def fit_and_score(
     return outcome | {"converged": not any(issubclass(each.category, ConvergenceWarning) for each in caught)}
 
 
-def fit_head(head: _Head, subset: Floats, codes: Integers, pool: Pool | None, lengths: Integers | None = None) -> _Head:
-    """A fitted copy that takes raw features. It scales `subset` in place."""
-    fitted = clone(head, safe=False)
+def fit_head(head: _Head, trial: Trial) -> _Head:
+    """A fitted copy that takes raw features."""
+    (sample, rows, pool), fitted = trial, clone(head, safe=False)
+    if type(fitted) is NaiveBayes and fitted.distribution == "gaussian":
+        return cast(_Head, fitted.fit_with_scaling(sample.train, sample.train_codes, rows))
+    subset = sample.train[rows]
     scaling: Scaling = getattr(head, "scaling", "none")
     offset, factor = scale_in_place(subset, scaling)
-    context = {"lengths": lengths} if isinstance(head, ChainHead) else {"pool": pool} if pool else {}
-    fitted.fit(subset, codes, **context)
+    context = {"lengths": trial.lengths} if isinstance(head, ChainHead) else {"pool": pool} if pool else {}
+    fitted.fit(subset, sample.train_codes[rows], **context)
     if scaling != "none" and isinstance(fitted, LinearHead):
         fitted.absorb_scaling(offset, factor)  # Cheaper than rescaling the test set for every fit.
     elif scaling != "none":
@@ -139,13 +143,12 @@ def _predict(fitted: Any, sample: Sample) -> _Predictions:
 def _fit_and_score(head: Any, trials: Sequence[Trial], order: Integers | slice) -> tuple[Outcome, Any]:
     seconds, iterations, predictions = 0.0, [], []
     for trial in trials:
-        sample, rows, pool = trial
         started = time.perf_counter()
-        fitted = fit_head(head, sample.train[rows], sample.train_codes[rows], pool, trial.lengths)
+        fitted = fit_head(head, trial)
         seconds += time.perf_counter() - started
         if (count := getattr(fitted, "n_iter_", None)) is not None:
             iterations.append(int(np.max(count)))
-        predictions.append(_predict(fitted, sample))
+        predictions.append(_predict(fitted, trial.sample))
 
     def joined(parts: Sequence[Any]) -> Any:
         return parts[0] if len(parts) == 1 or parts[0] is None else np.concatenate(parts)[order]

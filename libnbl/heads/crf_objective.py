@@ -3,6 +3,7 @@
 import numpy as np
 
 from libnbl.arrays import Floats, Integers, inner
+from libnbl.heads.centred import Centred
 from libnbl.heads.chains import Chains, Posterior
 from libnbl.heads.curvature import Curvature
 
@@ -18,14 +19,13 @@ class CRFObjective:
 
     def __init__(self, features: Floats, codes: Integers, chains: Chains, strength: float) -> None:
         self.chains, self.strength, labels = chains, strength, codes[chains.rows]
-        self.features = np.column_stack([features[chains.rows], np.arange(len(codes)) < chains.count])
-        self.mean = self.features.mean(axis=0, dtype=np.float64).astype(features.dtype)
-        self.features -= self.mean
+        self.rows = Centred(np.column_stack([features[chains.rows], np.arange(len(codes)) < chains.count]))
+        self.mean = self.rows.mean
         self.own = (labels, np.arange(len(labels)))
         classes, self.width = labels.max() + 1, len(self.mean)
         self.pairs = np.zeros((classes, classes), features.dtype)
         np.add.at(self.pairs, (labels[chains.previous], labels[chains.count :]), 1)
-        self.curvature = Curvature(self.features, max(_LEAST_RANK, round((self.features.size / 2) ** (1 / 3))))
+        self.curvature = Curvature(self.rows, max(_LEAST_RANK, round((features.size / 2) ** (1 / 3))))
         self.iteration = 0
         self.point = np.zeros((classes, self.width + 1 + classes), features.dtype)
         self.margins = np.zeros((classes, len(labels)), features.dtype)
@@ -54,7 +54,7 @@ class CRFObjective:
         residuals = self.posterior.marginals.copy()
         residuals[self.own] -= 1
         self._update_curvature(residuals)
-        of_loss = [residuals @ self.features, residuals.sum(axis=1), (self.posterior.pairs - self.pairs).T]
+        of_loss = [self.rows.sums(residuals), (self.posterior.pairs - self.pairs).T]
         gradient = self._uncentred(self.point)
         gradient[:, : self.width] -= np.outer(gradient[:, self.width], self.mean)
         gradient += self.strength * np.column_stack(of_loss)
@@ -74,8 +74,7 @@ class CRFObjective:
         return np.column_stack([linear, (self._transitions(vector) * self.pair_scales).T])
 
     def aim(self, direction: Floats) -> None:
-        slopes = np.ascontiguousarray(direction[:, : self.width]) @ self.features.T
-        slopes += direction[:, self.width, None]
+        slopes = self.rows.scores(direction[:, : self.width], direction[:, self.width])
         slopes -= slopes[self.own]
         self.direction, self.margin_slopes = direction, slopes
 

@@ -7,28 +7,31 @@ within the leading principal directions and the intercept, and as a diagonal out
 
 import numpy as np
 
-from libnbl.arrays import Tensor, beside, namespace
+from libnbl.arrays import Tensor, beside
+from libnbl.heads.centred import Centred
 
 _SAMPLE_PER_DIRECTION = 8
 _BOUNDARY_ROWS = 3  # In units of the mean class size.
+_MOST_BOUNDARY_ROWS_PER_DIRECTION = 25
 
 
 class Curvature:
-    def __init__(self, centred: Tensor, rank: int) -> None:
-        self.xp, self.rank = namespace(centred), min(rank, centred.shape[1])
-        self.basis, self.variances_outside = _leading_directions(centred, self.rank)
-        self.projected = self.xp.concat([centred @ self.basis, self.xp.ones_like(centred[:, :1])], axis=1)
+    def __init__(self, rows: Centred, rank: int) -> None:
+        self.xp, self.rank, self.spread = rows.xp, min(rank, rows.width), rows.spread
+        self.basis, self.variances_outside = _leading_directions(rows, self.rank)
+        self.projected = self.xp.concat([rows.project(self.basis), self.xp.ones_like(rows.stored[:, :1])], axis=1)
         self.gram = self.projected.T @ self.projected
 
     def update(self, strength: float, residuals: Tensor, *, alike: bool) -> None:
         """From the probabilities less the one-hot labels, (classes, rows). If `alike`, one block serves every class."""
         xp = self.xp
-        size = xp.abs(residuals)
+        size = xp.abs(residuals[:1] if len(residuals) == 2 else residuals)  # Two classes share one boundary.
         weights = strength * size * xp.clip(1 - size, 1e-3, None)
         weights = xp.mean(weights, axis=0, keepdims=True) if alike else weights
         classes, rows = weights.shape
         # A class's heaviest rows count one by one, and the rest at their mean weight.
-        light = rows - min(rows - 1, 0 if alike else _BOUNDARY_ROWS * rows // classes)
+        most = 0 if alike else _MOST_BOUNDARY_ROWS_PER_DIRECTION * self.rank
+        light = rows - min(rows - 1, most, _BOUNDARY_ROWS * rows // classes)
         heavy = (np.argpartition(weights, light - 1, axis=1) if xp is np else xp.argsort(weights, axis=1))[:, light:]
         heavy_weights = xp.take_along_axis(weights, heavy, axis=1)
         self.totals = xp.sum(weights, axis=1, keepdims=True)
@@ -40,6 +43,8 @@ class Curvature:
         diagonals = xp.reshape(blocks, (classes, -1))[:, :: self.rank + 2]
         diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
         diagonals[:, :-1] += 1
+        # Once a class is set apart its intercept has no curvature, and would take up every step.
+        diagonals[:, -1] += min(1 / (self.spread or 1), strength * rows / len(residuals) / 100)
         self.inverses = xp.linalg.inv(blocks)
         self.outside = 1 / (1 + self.totals * self.variances_outside)
 
@@ -57,15 +62,15 @@ class Curvature:
         return solved
 
 
-def _leading_directions(centred: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def _leading_directions(centred: Centred, rank: int) -> tuple[Tensor, Tensor]:
     """An orthonormal basis by randomised range finding, and each feature's variance outside it."""
-    xp, (rows, width) = namespace(centred), centred.shape
+    xp, like, rows, width = centred.xp, centred.offset, centred.count, centred.width
     if rank == width:
-        return xp.eye(width, dtype=centred.dtype, device=centred.device), xp.zeros_like(centred[0])
+        return xp.eye(width, dtype=like.dtype, device=like.device), xp.zeros_like(like)
     random = np.random.default_rng(0)
-    order, size = beside(random.permutation(rows), centred), _SAMPLE_PER_DIRECTION * rank
-    sample, held_out = centred[order[:size]], centred[order[-size:]]
-    noise = xp.astype(beside(random.standard_normal((len(sample), rank), np.float32), centred), centred.dtype)
+    order, size = beside(random.permutation(rows), like), _SAMPLE_PER_DIRECTION * rank
+    sample, held_out = centred.take(order[:size]), centred.take(order[-size:])
+    noise = xp.astype(beside(random.standard_normal((len(sample), rank), np.float32), like), like.dtype)
     basis = xp.linalg.qr(sample.T @ (sample @ xp.linalg.qr(sample.T @ noise).Q)).Q
     held_out -= held_out @ basis @ basis.T
     return basis, xp.sum(held_out**2, axis=0) * (max(1, width / rows) / len(held_out))

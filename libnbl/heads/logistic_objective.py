@@ -1,14 +1,21 @@
 """C * sum of log losses + |W|^2 / 2, arranged so that an iteration reads the features twice."""
 
+from typing import Any
+
 import numpy as np
 
-from libnbl.arrays import Integers, Tensor, beside, inner, namespace
+from libnbl.arrays import Integers, Tensor, beside, inner
+from libnbl.heads.centred import Centred
 from libnbl.heads.curvature import Curvature
 
 _LEAST_LOG_PROBABILITY = -50  # Denormal numbers would slow the matrix products many times over.
-_LEAST_RANK = 16
-# With few classes OpenBLAS spends longer repacking X than multiplying; it does not repack below this size.
-_UNPACKED_PRODUCT, _FEW_CLASSES, _LEAST_BLOCK_ROWS = 1_000_000, 16, 16
+_LEAST_RANK = 8
+_STIFFNESS_PER_DIRECTION = 300  # Over the classes, since more of them make a direction cheaper beside an iteration.
+_LEAST_STIFFNESS_TO_FOLLOW = 200
+
+
+def penalty(point: Tensor) -> float:
+    return inner(point[:, :-1], point[:, :-1]) / 2
 
 
 class LogisticObjective:
@@ -18,29 +25,33 @@ class LogisticObjective:
     `point`, so a search along a line does not touch the features.
     """
 
-    def __init__(self, centred: Tensor, codes: Integers, class_count: int) -> None:
-        rows, width = centred.shape
-        self.features, self.xp = centred, namespace(centred)
-        self.own = (beside(codes, centred), beside(np.arange(rows), centred))
-        block_rows = _UNPACKED_PRODUCT // (class_count * width)
-        in_blocks = self.xp is np and class_count <= _FEW_CLASSES and block_rows >= _LEAST_BLOCK_ROWS
-        self.block_rows = block_rows if in_blocks else rows
-        # Inverting a block then costs about as much as a class's share of an iteration.
-        self.curvature = Curvature(centred, max(_LEAST_RANK, round((rows * width / 10) ** (1 / 3))))
+    def __init__(self, rows: Centred, codes: Integers, class_count: int) -> None:
+        self.rows, self.xp, like = rows, rows.xp, rows.offset
+        self.own = (beside(codes, like), beside(np.arange(rows.count), like))
+        self.curvature: Any = None
         self.iteration = 0
-        self.point = self.xp.zeros((class_count, width + 1), dtype=centred.dtype, device=centred.device)
+        self.point = self.xp.zeros((class_count, rows.width + 1), dtype=like.dtype, device=like.device)
         log_shares = np.log(np.bincount(codes))
-        self.point[:, -1] = beside(log_shares - log_shares.mean(), centred)
+        self.point[:, -1] = beside(log_shares - log_shares.mean(), like)
         self.margins = self.point[:, -1:] - self.point[self.own[0], -1]
+
+    def stiffness(self, strength: float) -> float:
+        """About the trace of a class's block of the loss's Hessian at the start; the penalty's eigenvalues are 1."""
+        return float(strength * self.rows.spread * self.rows.count / len(self.point))
+
+    def prepare_for(self, strength: float) -> None:
+        """As many directions as are stiff, while inverting a block costs no more than its share of an iteration."""
+        affordable = (self.rows.count * self.rows.width / 10) ** (1 / 3)
+        stiff = self.stiffness(strength) * max(len(self.point), 10) / _STIFFNESS_PER_DIRECTION
+        rank = max(_LEAST_RANK, round(min(affordable, stiff)))
+        if not self.curvature or min(rank, self.rows.width) >= 2 * self.curvature.rank:
+            self.curvature, self.iteration = Curvature(self.rows, rank), 0
 
     def begin(self, strength: float) -> None:
         """Take a new C, from the current point."""
         self.strength = strength
         self.iteration = min(self.iteration, 2)
         self.value, self.residuals = self._evaluate(self.point, self.margins)
-
-    def _blocks(self) -> list[slice]:
-        return [slice(start, start + self.block_rows) for start in range(0, len(self.features), self.block_rows)]
 
     def _evaluate(self, point: Tensor, margins: Tensor) -> tuple[float, Tensor]:
         """The value, and the probabilities less the one-hot labels.
@@ -56,15 +67,11 @@ class LogisticObjective:
         residuals[self.own] = -wrong
         residuals /= wrong + xp.exp(-peak)
         loss = xp.sum(peak + xp.log1p(wrong + xp.expm1(-peak)), dtype=xp.float64)
-        return self.strength * float(loss) + inner(point[:, :-1], point[:, :-1]) / 2, residuals
+        return self.strength * float(loss) + penalty(point), residuals
 
     def gradient(self) -> Tensor:
         self._update_curvature()
-        first, *others = self._blocks()
-        product = self.residuals[:, first] @ self.features[first]
-        for block in others:
-            product += self.residuals[:, block] @ self.features[block]
-        gradient = self.xp.concat([product, self.xp.sum(self.residuals, axis=1, keepdims=True)], axis=1)
+        gradient = self._for_every_class(self.rows.sums(self._free(self.residuals)))
         gradient *= self.strength
         gradient[:, :-1] += self.point[:, :-1]
         return gradient
@@ -74,24 +81,27 @@ class LogisticObjective:
         iteration, self.iteration = self.iteration, self.iteration + 1
         if iteration.bit_count() > 1:
             return
-        (rows, width), classes, rank = self.features.shape, len(self.point), 2 * self.curvature.rank
+        rows, width, classes, rank = self.rows.count, self.rows.width, len(self.point), 2 * self.curvature.rank
         # A problem that is still open this late repays more directions, while their blocks fit in memory.
-        is_affordable = classes * rank**2 <= max(rows * width, 8 * classes * width, 1 << 22)
+        is_affordable = max(classes * rank, 2 * rows) * rank <= max(rows * width / 2, 8 * classes * width, 1 << 22)
         if iteration >= 32 and self.curvature.rank < min(rows, width) and is_affordable:
-            self.curvature = Curvature(self.features, rank)
-        self.curvature.update(self.strength, self.residuals, alike=not iteration)
+            self.curvature = Curvature(self.rows, rank)
+        if not 0 < iteration < 8 or self.stiffness(self.strength) > _LEAST_STIFFNESS_TO_FOLLOW:
+            self.curvature.update(self.strength, self.residuals, alike=not iteration)
+
+    def _free(self, by_class: Tensor) -> Tensor:
+        """The classes sum to zero, so of two, only the second goes through the features."""
+        return by_class[1:] if len(by_class) == 2 else by_class
+
+    def _for_every_class(self, free: Tensor) -> Tensor:
+        return self.xp.concat([-free, free]) if len(free) == 1 else free
 
     def precondition(self, vector: Tensor) -> Tensor:
         return self.curvature.solve(vector)
 
     def aim(self, direction: Tensor) -> None:
-        weights = self.xp.asarray(direction[:, :-1], copy=True)
-        blocks = self._blocks()
-        if len(blocks) == 1:
-            slopes = weights @ self.features.T
-        else:
-            slopes = np.concatenate([self.features[block] @ weights.T for block in blocks]).T.copy()
-        slopes += direction[:, -1:]
+        free = self._free(direction)
+        slopes = self._for_every_class(self.rows.scores(free[:, :-1], free[:, -1]))
         slopes -= slopes[self.own]
         self.direction, self.margin_slopes = direction, slopes
 
