@@ -11,7 +11,7 @@ from support import encoded, scene
 from libnbl.backbones import PAPER_BACKBONES, BackboneSpec, resolve_backbone
 from libnbl.backbones.encoder import make_encoder
 from libnbl.backbones.network import build_network
-from libnbl.backbones.precision import agrees, encode_finite, first_that_agrees
+from libnbl.backbones.precision import agrees, encode_finite, first_that_agrees, lowest_cosine
 from libnbl.backbones.preprocessing import CLIP, IMAGENET, UNIT_RANGE, Preprocessing, stretched
 from libnbl.backbones.shortcuts import with_shortcuts
 from libnbl.errors import InputError
@@ -201,8 +201,30 @@ def test_shortcuts_save_work_and_keep_the_features(architecture, pooling, is_che
     torch.save(model.state_dict(), tmp_path / "net.pt")
     network = build_network(backbone(f"timm:{architecture}", checkpoint=tmp_path / "net.pt", pooling=pooling))
     images = torch.randn(3, 3, 160, 160)
-    exact, quick = network(images), with_shortcuts(network, torch.randn(1, 3, 160, 160))
+    exact, quick = network(images), with_shortcuts(network, images[:1], network(images[:1]))
     assert (quick is not network) == is_cheaper
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules())
     for each in (network, quick):
         np.testing.assert_allclose(each(images), exact, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="needs a CPU with oneDNN"
+)
+@pytest.mark.parametrize("architecture", ["resnet26", "test_byobnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_the_fused_kernels_give_timms_features_at_every_batch_size(architecture, tmp_path):
+    model = saved(architecture, tmp_path / "net.pt", num_classes=0)
+    with torch.no_grad():
+        for weights in model.parameters():  # timm starts a residual branch at zero.
+            weights += 0.02 * torch.randn_like(weights)
+    torch.save(model.state_dict(), tmp_path / "net.pt")
+    chosen = backbone(f"timm:{architecture}", checkpoint=tmp_path / "net.pt")
+    encoder, pixels = make_encoder(chosen), pixels_for(chosen)
+    mean, deviation = (torch.tensor(channels) for channels in chosen.preprocessing.normalisation)
+    with torch.no_grad():
+        exact = model.eval()(((torch.tensor(pixels) / 255 - mean) / deviation).permute(0, 3, 1, 2)).numpy()
+    assert encoder.fuses
+    for count in (1, len(pixels), 2):
+        np.testing.assert_allclose(encoder(pixels[:count], "float32"), exact[:count], atol=1e-4 * np.abs(exact).max())
+    for precision in encoder.fast_precisions():
+        assert lowest_cosine(exact, encoder(pixels, precision)) > 0.995

@@ -14,15 +14,22 @@ from torch.nn.utils import fuse_conv_bn_weights
 _ALLOWED_CHANGE = 1e-4
 
 
-def with_shortcuts(network: nn.Module, images: torch.Tensor) -> nn.Module:
-    """Each rewrite guesses how the layers are wired, so it is kept only if the features of `images` stay."""
-    exact = network(images)
+def with_shortcuts(network: nn.Module, images: torch.Tensor, exact: torch.Tensor) -> nn.Module:
+    """Each rewrite guesses how the layers are wired, so it is kept only if the features of `images` stay `exact`."""
     for rewrite in (_fold_batch_norms, _keep_class_token_only):
-        # The copy shares the weights; a rewrite replaces those that it changes.
-        rewritten = copy.deepcopy(network, {id(weights): weights for weights in network.parameters()})
-        if rewrite(rewritten, images) and (rewritten(images) - exact).norm() <= _ALLOWED_CHANGE * exact.norm():
+        rewritten = sharing_weights(network)
+        if rewrite(rewritten, images) and is_unchanged(rewritten(images), exact):
             network = rewritten
     return network
+
+
+def sharing_weights(network: nn.Module) -> nn.Module:
+    """A copy, in which a rewrite must replace the weights that it changes."""
+    return copy.deepcopy(network, {id(weights): weights for weights in network.parameters()})
+
+
+def is_unchanged(features: torch.Tensor, exact: torch.Tensor) -> bool:
+    return bool((features - exact).norm() <= _ALLOWED_CHANGE * exact.norm())
 
 
 def _fold_batch_norms(network: nn.Module, images: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Runs a network on the GPU that this process was given, or else on its CPU."""
 
 import copy
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -9,11 +10,13 @@ from torch import nn
 from libnbl.arrays import Array, Floats
 from libnbl.backbones.backbone import Backbone, Precision
 from libnbl.backbones.network import build_network
-from libnbl.backbones.shortcuts import with_shortcuts
+from libnbl.backbones.onednn import on_onednn, unfuse_attention
+from libnbl.backbones.shortcuts import is_unchanged, with_shortcuts
 from libnbl.errors import InputError, first_line
 
 # Images of 224 x 224 per batch. On a CPU, small batches keep the activations in cache.
 _CPU_BATCH, _GPU_BATCH = 4, 256
+_MOST_SIZE_FOR_PLAIN_ATTENTION = 400  # Its scores take memory as the fourth power of the size.
 
 
 class TorchEncoder:
@@ -29,11 +32,13 @@ class TorchEncoder:
         network = build_network(backbone)
         try:
             noise = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
-            network = with_shortcuts(network, noise)
+            exact = network(noise)
+            network = with_shortcuts(network, noise, exact)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(f"{backbone.architecture} fails at input size {size}: {first_line(error)}") from error
         network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.networks: dict[Precision, nn.Module] = {"float32": network}
+        self.plain, self.fuses = network, None if on_gpu else _how_onednn_runs(network, noise, exact)
+        self.networks: dict[Precision, nn.Module] = {}
         self.mean, self.deviation = (
             255 * torch.tensor(channels, device=self.device).view(3, 1, 1)
             for channels in backbone.preprocessing.normalisation
@@ -52,7 +57,7 @@ class TorchEncoder:
 
     def _forward(self, pixels: Array, precision: Precision) -> Floats:
         if precision not in self.networks:
-            self.networks[precision] = _with_weights_in(getattr(torch, precision), self.networks["float32"])
+            self.networks[precision] = self._network_in(precision)
         low_precision = torch.autocast(self.device.type, getattr(torch, precision), precision != "float32")
         with torch.inference_mode():
             images = self._full_size(pixels)
@@ -60,6 +65,16 @@ class TorchEncoder:
             with low_precision:
                 features: Floats = self.networks[precision](images).float().flatten(1).cpu().numpy()
         return features
+
+    def _network_in(self, precision: Precision) -> nn.Module:
+        dtype = getattr(torch, precision)
+        if self.fuses is None or precision not in ("float32", *self.fast_precisions()):
+            return self.plain if precision == "float32" else _with_weights_in(dtype, self.plain)
+        network = on_onednn(self.plain, dtype, fuse=self.fuses)
+        is_small = self.preprocessing.size <= _MOST_SIZE_FOR_PLAIN_ATTENTION
+        if precision == "bfloat16" and is_small and not torch.cpu.get_capabilities().get("amx_bf16"):
+            unfuse_attention(network)
+        return network
 
     def _full_size(self, pixels: Array) -> torch.Tensor:
         # Permuting (images, height, width, 3) gives the channels-last layout without a copy.
@@ -82,6 +97,15 @@ class TorchEncoder:
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
+
+
+def _how_onednn_runs(network: nn.Module, images: torch.Tensor, exact: torch.Tensor) -> bool | None:
+    """Whether its layers may be fused; None if this build of torch, or this network, cannot use those kernels."""
+    for fuse in (True, False):
+        with suppress(Exception), torch.inference_mode():
+            if is_unchanged(on_onednn(network, torch.float32, fuse=fuse)(images.clone()), exact):
+                return fuse
+    return None
 
 
 def _with_weights_in(dtype: torch.dtype, network: nn.Module) -> nn.Module:

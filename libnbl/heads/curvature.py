@@ -12,7 +12,7 @@ from libnbl.heads.centred import Centred
 
 _SAMPLE_PER_DIRECTION = 8
 _BOUNDARY_ROWS = 3  # In units of the mean class size.
-_MOST_BOUNDARY_ROWS_PER_DIRECTION = 25
+_MOST_BOUNDARY_ROWS_PER_DIRECTION = 80
 
 
 class Curvature:

@@ -77,9 +77,9 @@ class LogisticObjective:
         return gradient
 
     def _update_curvature(self) -> None:
-        """At iterations 0, 1, 2, 4, 8 ..., since the probabilities settle as they go."""
+        """At iterations 0, 2, 4, 8 ..., since the probabilities settle as they go."""
         iteration, self.iteration = self.iteration, self.iteration + 1
-        if iteration.bit_count() > 1:
+        if iteration.bit_count() > 1 or iteration == 1:
             return
         rows, width, classes, rank = self.rows.count, self.rows.width, len(self.point), 2 * self.curvature.rank
         # A problem that is still open this late repays more directions, while their blocks fit in memory.

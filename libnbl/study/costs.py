@@ -31,8 +31,8 @@ def fit_memory(head: LinearHead, data: StudyData, m: int, width: int) -> int:
 
 
 def network_memory(backbone: Backbone | None) -> int:
-    """Bytes: torch and a batch's activations, the weights, and their copy while loading or in low precision."""
-    return _TORCH_MEMORY + 2 * backbone.weights.stat().st_size if backbone and backbone.weights else 0
+    """Bytes: torch and a batch's activations, the weights, and their copies as the kernels want them."""
+    return _TORCH_MEMORY + 3 * backbone.weights.stat().st_size if backbone and backbone.weights else 0
 
 
 def _search_rows(search: Search) -> int:
