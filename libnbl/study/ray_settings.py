@@ -20,10 +20,9 @@ _NODE = {
     # Any free ports, so that two heads can share a host.
     "DASHBOARD_METRIC_PORT": "0",
     "AUTOSCALER_METRIC_PORT": "0",
-    # glibc would give each batch's activations back to the kernel, and fault them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
 }
+# glibc would give each batch's activations back to the kernel, and fault them in again.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 _REAL_HOME = "NBL_REAL_HOME"
 _LONGEST_TEMP_ROOT = 26  # Ray's socket paths leave 39 bytes for its folder.
 
@@ -43,6 +42,7 @@ def node_settings(folder: Path, token: Path, *, loopback: bool) -> dict[str, str
     return {
         **DRIVER,
         **_NODE,
+        **ALLOCATOR,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(not loopback)),  # Despite its name, on Linux too.
         "RAY_AUTH_TOKEN_PATH": str(token),
         "HOME": str(folder),
