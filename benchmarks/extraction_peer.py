@@ -1,6 +1,7 @@
 """Extraction on one core beside OpenVINO, fed by a plain loader, from small PNGs and from 12-megapixel JPEGs.
 
-Ours is what a worker runs. Both sides use bfloat16 if the CPU has it, take turns, and keep their best round.
+Ours is what a worker runs, in the precision that `auto` picks; the peer uses bfloat16 if the CPU has it.
+They take turns, and keep their best round.
 The JPEGs are mosaics of the PNGs with a sensor's noise, about 3 MB each.
 """
 
@@ -23,7 +24,7 @@ from PIL import Image
 from libnbl.arrays import Floats
 from libnbl.backbones import Backbone, BackboneSpec, resolve_backbone
 from libnbl.backbones.encoder import make_encoder
-from libnbl.backbones.precision import lowest_cosine
+from libnbl.backbones.precision import first_that_agrees, lowest_cosine
 from libnbl.study.decoding import decoded_batches
 
 PEER_BATCH, ROUNDS = 4, 3
@@ -60,11 +61,13 @@ def plainly_fed(backbone: Backbone, network: Callable[[torch.Tensor], Floats]) -
     return extract
 
 
-def extractors(name: str) -> tuple[str, Extractor, Extractor, Extractor]:
+def extractors(name: str, sample: list[bytes]) -> tuple[str, Extractor, Extractor, Extractor]:
     """The precision; and ours, OpenVINO, and timm in float32."""
     backbone = resolve_backbone(BackboneSpec(name=name), "native")
     encoder = make_encoder(backbone)
-    precision = next(iter(encoder.fast_precisions()), "float32")
+    named = [(str(place), file) for place, file in enumerate(sample)]
+    _, probe = next(decoded_batches(named, backbone.preprocessing, len(named), 1, {}, keep_small=False))
+    precision = first_that_agrees(encoder, probe, encoder.fast_precisions())
 
     def ours(files: list[bytes]) -> Floats:
         named = ((str(place), file) for place, file in enumerate(files))
@@ -73,7 +76,7 @@ def extractors(name: str) -> tuple[str, Extractor, Extractor, Extractor]:
 
     model = timm.create_model(backbone.architecture, pretrained=True, num_classes=0).eval().requires_grad_(False)
     example = torch.zeros(PEER_BATCH, 3, 224, 224)
-    hints = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32" if precision == "float32" else "bf16"}
+    hints = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "bf16" if encoder.fast_precisions() else "f32"}
     converted = openvino.convert_model(model, example_input=example, input=list(example.shape))
     compiled = openvino.compile_model(converted, "CPU", hints)
     peer = plainly_fed(backbone, lambda images: compiled(images.numpy())[0])
@@ -92,7 +95,7 @@ def main() -> int:
     small = [image["bytes"] for image in pq.read_table(parser.parse_args().file)["img"][:128].to_pylist()]
     large, verdicts = photographs(small, 16), []
     for name, count in (("resnet", 128), ("vit", 32)):
-        precision, ours, peer, exact = extractors(name)
+        precision, ours, peer, exact = extractors(name, small[:32])
         for kind, files, needed in (("PNGs", small[:count], 0.9), ("JPEGs", large, 2)):
             rates = np.max([[rate(each, files) for each in (ours, peer)] for _ in range(ROUNDS)], axis=0)
             reference = exact(files[:32])

@@ -223,8 +223,12 @@ def test_the_fused_kernels_give_timms_features_at_every_batch_size(architecture,
     mean, deviation = (torch.tensor(channels) for channels in chosen.preprocessing.normalisation)
     with torch.no_grad():
         exact = model.eval()(((torch.tensor(pixels) / 255 - mean) / deviation).permute(0, 3, 1, 2)).numpy()
-    assert encoder.fuses
+    assert encoder.kernels.fuses
     for count in (1, len(pixels), 2):
         np.testing.assert_allclose(encoder(pixels[:count], "float32"), exact[:count], atol=1e-4 * np.abs(exact).max())
-    for precision in encoder.fast_precisions():
-        assert lowest_cosine(exact, encoder(pixels, precision)) > 0.995
+    for encoder.kernels.fuses in (True, None):  # The second is what a GPU runs.
+        for precision in ("bfloat16", "mixed"):
+            encoder.networks.clear()
+            rounded = encoder(pixels[:2], precision)
+            assert lowest_cosine(exact[:2], rounded) > 0.995
+            assert np.abs(rounded - exact[:2]).max() > 1e-4 * np.abs(exact).max()

@@ -13,7 +13,7 @@ from libnbl.hashing import digest_file
 
 Family = Literal["pixels", "timm", "clip", "moco", "simclr", "simmim"]
 Pooling = Literal["default", "token", "avg", "max"]
-Precision = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["float32", "bfloat16", "mixed", "float16"]
 PreprocessingName = Literal["native", "paper"]
 MAX_INPUT_SIZE = 2048
 

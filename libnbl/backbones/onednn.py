@@ -4,13 +4,13 @@ Weights are laid out once and not for every batch, and a layer applies the sum a
 """
 
 import operator
+from collections.abc import Mapping
 from contextlib import suppress
 from inspect import signature
 from typing import Any
 
 import torch
 from timm.layers.activations import GELU
-from timm.layers.attention import Attention
 from timm.layers.mlp import Mlp
 from torch import fx, nn
 
@@ -53,26 +53,16 @@ class _Convolution(_Layer):
         return _KERNELS._convolution_pointwise_.binary(shortcut, *given, "add", 1.0, self.activation, [], "")
 
 
-def on_onednn(network: nn.Module, dtype: torch.dtype, *, fuse: bool) -> nn.Module:
-    """The layer that reads the image stays in float32: it is cheap, and rounding spoils its edge filters."""
+def on_onednn(network: nn.Module, dtypes: Mapping[str, torch.dtype], *, fuse: bool) -> nn.Module:
+    """`dtypes` has every linear layer and convolution, by name."""
     network = sharing_weights(network)
-    for name, layer in list(network.named_modules()):
-        if type(layer) is nn.Linear:
+    for name, dtype in dtypes.items():
+        layer: Any = network.get_submodule(name)
+        if isinstance(layer, nn.Linear):
             network.set_submodule(name, _Linear(layer, dtype))
-        elif type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
-            network.set_submodule(name, _Convolution(layer, torch.float32 if layer.in_channels == 3 else dtype))
+        elif layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+            network.set_submodule(name, _Convolution(layer, dtype))
     return _fused(network) if fuse else network
-
-
-def unfuse_attention(network: nn.Module) -> None:
-    """Without AMX, torch's fused attention gains nothing from bfloat16, and two plain products do.
-
-    A softmax ignores the keys' mean, and without it the scores are small enough to round well.
-    """
-    for layer in network.modules():
-        if type(layer) is Attention:
-            layer.fused_attn = False  # type: ignore[misc]
-            layer.k_norm.register_forward_hook(lambda _, __, keys: keys - keys.mean(-2, keepdim=True))
 
 
 def _fused(module: Any) -> Any:
