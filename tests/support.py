@@ -135,7 +135,9 @@ def clean_results(folder):
 
 
 def cache_files(out, kind="*"):
-    return {path: path.stat().st_mtime_ns for path in (out / "cache").glob(f"{kind}/**/*.parquet")}
+    """Without the networks' timings, which each run that extracts measures again."""
+    paths = (out / "cache").glob(f"{kind}/**/*.parquet")
+    return {path: path.stat().st_mtime_ns for path in paths if path.parent.name != "cost"}
 
 
 def stored_keys(out, kind):

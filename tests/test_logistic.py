@@ -78,7 +78,7 @@ def test_classes_that_one_step_can_part_still_reach_the_minimum(C):
 
 @pytest.mark.parametrize("shift", [0, 1000])
 def test_a_fit_leaves_its_input_alone_and_holds_at_most_one_copy(shift):
-    X, y = features(0, 20_000, 400, 3)
+    X, y = features(0, 10_000, 1000, 3)
     X = (X + shift).astype(np.float32)
     X.flags.writeable = False
     tracemalloc.start()

@@ -42,7 +42,9 @@ METRICS = ["error", "balanced_error", "top5_error", "log_loss", "ece", "fit_seco
 
 def test_results_are_what_scikit_learn_gets_from_the_same_pixels(clean):
     table = pq.read_table(clean / "results.parquet")
-    assert table.column_names == ["dataset", "backbone", "head", "m", "seed", *METRICS, "failure"]
+    assert table["sequence_error"].null_count == len(table)
+    columns = table.drop_columns("sequence_error").column_names
+    assert columns == ["dataset", "backbone", "head", "m", "seed", *METRICS, "failure"]
     frame = table.to_pandas().set_index(["dataset", "backbone", "head", "m", "seed"])
     assert len(frame) == len(set(frame.index)) == 2 * 3 * 12
     assert frame.converged.all()

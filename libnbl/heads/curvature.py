@@ -13,6 +13,7 @@ from libnbl.heads.centred import Centred
 _SAMPLE_PER_DIRECTION = 8
 _BOUNDARY_ROWS = 3  # In units of the mean class size.
 _MOST_BOUNDARY_ROWS_PER_DIRECTION = 80
+_GROUPS = 12  # Of classes, whose boundary rows are in memory together.
 
 
 class Curvature:
@@ -36,10 +37,12 @@ class Curvature:
         heavy_weights = xp.take_along_axis(weights, heavy, axis=1)
         self.totals = xp.sum(weights, axis=1, keepdims=True)
         floor = xp.maximum(self.totals - xp.sum(heavy_weights, axis=1, keepdims=True), 1e-4 * self.totals) / light
-        scaled = self.projected[heavy]
-        scaled *= xp.sqrt(xp.clip(heavy_weights - floor, 0, None))[:, :, None]
-        blocks = scaled.mT @ scaled
-        blocks += floor[:, :, None] * self.gram
+        roots, blocks = xp.sqrt(xp.clip(heavy_weights - floor, 0, None)), floor[:, :, None] * self.gram
+        at_once = 1 + classes // _GROUPS
+        for group in (slice(start, start + at_once) for start in range(0, classes, at_once)):
+            scaled = self.projected[heavy[group]]
+            scaled *= roots[group, :, None]
+            blocks[group] += scaled.mT @ scaled
         diagonals = xp.reshape(blocks, (classes, -1))[:, :: self.rank + 2]
         diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
         diagonals[:, :-1] += 1

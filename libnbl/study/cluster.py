@@ -33,7 +33,7 @@ class Task:
     """`body(*arguments, threads=n)`; its result goes to `then`, or its exception to `otherwise`.
 
     With `stays_remote`, `then` gets a handle to pass to later tasks in place of the result.
-    One that `wants_gpu` waits for one, if the cluster has any. With a `gpu_body`, it takes a GPU only if one is idle.
+    One that `wants_gpu` waits for one, if the cluster has any. One that `takes_idle_gpu` does not wait.
     Tasks start in the order of their `stage`, and within one the longest first.
     """
 
@@ -45,7 +45,7 @@ class Task:
     seconds: float = 0.0
     memory: int = 0
     wants_gpu: bool = False
-    gpu_body: Callable[..., Any] | None = None
+    takes_idle_gpu: bool = False
     stays_remote: bool = False
 
 
@@ -172,16 +172,17 @@ class Cluster:
                 self.submit(task)
 
     def _start_tasks(self, capacity: Capacity) -> None:
-        for_cpus, for_gpus = self._queues[False], self._queues[True]
-        idle_gpus = capacity.gpus - sum(each.task.wants_gpu for each in self._running.values())
-        while len(for_gpus) < idle_gpus and for_cpus and (body := for_cpus[0][-1].gpu_body):
-            self.submit(replace(heapq.heappop(for_cpus)[-1], body=body, wants_gpu=True))
+        def running(wants_gpu: bool) -> int:
+            return sum(each.task.wants_gpu == wants_gpu for each in self._running.values())
+
         for wants_gpu, queue in self._queues.items():
-            running = sum(each.task.wants_gpu == wants_gpu for each in self._running.values())
-            for _ in range(min(len(queue), _TASKS_PER_SLOT * capacity.slots(wants_gpu) - running)):
+            for _ in range(min(len(queue), _TASKS_PER_SLOT * capacity.slots(wants_gpu) - running(wants_gpu))):
                 task = heapq.heappop(queue)[-1]
+                name = task.body.__name__
+                if task.takes_idle_gpu and running(True) < capacity.gpus:
+                    task, name = replace(task, wants_gpu=True), f"{name}_on_gpu"
                 demand = capacity.demand(task)
-                call = self._remote.options(name=task.body.__name__, num_returns=1 + task.stays_remote, **demand)
+                call = self._remote.options(name=name, num_returns=1 + task.stays_remote, **demand)
                 started = call.remote(task.body, max(1, demand["num_cpus"]), task.stays_remote, *task.arguments)
                 reference, handle = started if task.stays_remote else (started, None)
                 self._running[reference] = _Running(task, demand, handle)

@@ -2,13 +2,14 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from libnbl.curves.fitting import Outcome, failed
+from libnbl.heads.linear import LinearHead
 from libnbl.study import costs, extraction, fits
 from libnbl.study.cluster import Cluster, Task, WorkerLost
 from libnbl.study.display import Display
@@ -236,7 +237,6 @@ class Execution:
             self._task_done(job)
 
         job.tasks_left += 1
-        is_large = batch[0].head.uses_solver and job.fit_seconds(batch[0]) >= _LEAST_SECONDS_FOR_A_GPU
         self.cluster.submit(
             Task(
                 fits.run_fits,
@@ -249,7 +249,7 @@ class Execution:
                     costs.fit_memory(fit.head, job.features.data, job.features.data.rows_in(fit.m), job.width)
                     for fit in batch
                 ),
-                gpu_body=fits.run_fits_on_gpu if is_large else None,
+                takes_idle_gpu=_repays_a_gpu(batch[0].head, job.fit_seconds(batch[0])),
             )
         )
 
@@ -279,7 +279,8 @@ class Execution:
         arguments = (shared, head, features.head_shelf, features.head_keys[label])
         seconds = job.fit_seconds(fits.Fit("", head, features.data.design.sampler.size, 0)) / features.data.folds
         memory = costs.fit_memory(head, features.data, rows, job.width)
-        self.cluster.submit(Task(fits.run_final_fit, arguments, saved, lost, seconds=seconds, memory=memory))
+        task = Task(fits.run_final_fit, arguments, saved, lost, seconds=seconds, memory=memory)
+        self.cluster.submit(replace(task, takes_idle_gpu=_repays_a_gpu(head, seconds)))
 
     def _diagnosed(self, job: _Job, outcome: Outcome) -> None:
         job.features.diagnostics = outcome
@@ -302,6 +303,10 @@ class Execution:
         self.cluster.submit(
             Task(run_search, arguments, found, lambda error: found(_outcome_of(error)), seconds=seconds, memory=memory)
         )
+
+
+def _repays_a_gpu(head: LinearHead, seconds: float) -> bool:
+    return head.uses_solver and seconds >= _LEAST_SECONDS_FOR_A_GPU
 
 
 def _outcome_of(error: BaseException) -> Outcome:

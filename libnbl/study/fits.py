@@ -1,6 +1,8 @@
 """The bodies of the tasks that work on a whole feature set: assembling it, fitting heads, diagnosing it."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -71,7 +73,7 @@ def assemble(
 def run_fits(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: int) -> dict[str, Outcome]:
     """A failure is returned but not stored, so that the next run tries again."""
     bounds = partial(bounds_of_fit, shared.design.sampler)
-    with threadpool_limits(threads):
+    with _on_what_the_task_has(threads):
         outcomes = {
             fit.key: shared.outcome(fit.head, fit.m, fit.seed, bounds if fit.with_bounds else None) for fit in fits
         }
@@ -80,19 +82,24 @@ def run_fits(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: 
     return outcomes
 
 
-def run_fits_on_gpu(shared: Evaluation, fits: Sequence[Fit], shelf: Shelf, *, threads: int) -> dict[str, Outcome]:
-    from libnbl.backbones.gpu import on_gpu_if_worthwhile
+def run_final_fit(shared: Evaluation, head: LinearHead, shelf: Shelf, key: str, *, threads: int) -> None:
+    with _on_what_the_task_has(threads):
+        shelf.add(key, weights_table(shared.final_fit(head)))
 
-    earlier = PLACEMENT.set(on_gpu_if_worthwhile)
+
+@contextmanager
+def _on_what_the_task_has(threads: int) -> Iterator[None]:
+    placement = None
+    if os.environ.get("CUDA_VISIBLE_DEVICES"):
+        from libnbl.backbones.gpu import on_gpu_if_worthwhile
+
+        placement = on_gpu_if_worthwhile
+    earlier = PLACEMENT.set(placement)
     try:
-        return run_fits(shared, fits, shelf, threads=threads)
+        with threadpool_limits(threads):
+            yield
     finally:
         PLACEMENT.reset(earlier)
-
-
-def run_final_fit(shared: Evaluation, head: LinearHead, shelf: Shelf, key: str, *, threads: int) -> None:
-    with threadpool_limits(threads):
-        shelf.add(key, weights_table(shared.final_fit(head)))
 
 
 def run_diagnostics(shared: Evaluation, shelf: Shelf, *, threads: int) -> Outcome:

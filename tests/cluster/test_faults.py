@@ -160,6 +160,6 @@ def test_a_large_fit_takes_an_idle_gpu(head, tmp_path):
     settings = ["--set=heads=lr", "--set=sizes=300,12000", "--set=seeds=1", "--address", head.address]
     command = [*NBL, "run", f"--dataset=features:{tmp_path}/wide.npz", *settings, "--out", tmp_path / "out"]
     with head.worker(gpus=1) as node, started(command, tmp_path / "log", env=head.env) as driver:
-        wait_for(lambda: busy_with("run_fits_on_gpu", node), "a fit ran on the GPU's node", driver)
+        wait_for(lambda: busy_with("run_final_fit_on_gpu", node), "a fit ran on the GPU's node", driver)
         assert driver.wait(300) == 0, (tmp_path / "log").read_text()
     assert [(row["error"], row["converged"]) for row in results(tmp_path / "out")] == [(0, True)] * 2
