@@ -26,8 +26,10 @@ class Centred:
         self.mean = self.offset if is_near_zero else origin + self.offset
         self.offset = self.offset if is_near_zero else self.mean - origin  # As it was rounded.
 
-    def take(self, rows: Tensor | slice) -> Tensor:
-        return self.stored[rows] - self.offset
+    def take(self, rows: Tensor) -> Tensor:
+        taken = self.stored[rows]
+        taken -= self.offset
+        return taken
 
     def project(self, basis: Tensor) -> Tensor:
         projected = self.stored @ basis

@@ -20,7 +20,8 @@ class Curvature:
     def __init__(self, rows: Centred, rank: int) -> None:
         self.xp, self.rank, self.spread = rows.xp, min(rank, rows.width), rows.spread
         self.basis, self.variances_outside = _leading_directions(rows, self.rank)
-        self.projected = self.xp.concat([rows.project(self.basis), self.xp.ones_like(rows.stored[:, :1])], axis=1)
+        self.projected = rows.project(self.xp.concat([self.basis, self.basis[:, :1]], axis=1))
+        self.projected[:, -1] = 1  # For the intercept.
         self.gram = self.projected.T @ self.projected
 
     def update(self, strength: float, residuals: Tensor, *, alike: bool) -> None:
@@ -40,9 +41,7 @@ class Curvature:
         roots, blocks = xp.sqrt(xp.clip(heavy_weights - floor, 0, None)), floor[:, :, None] * self.gram
         at_once = 1 + classes // _GROUPS
         for group in (slice(start, start + at_once) for start in range(0, classes, at_once)):
-            scaled = self.projected[heavy[group]]
-            scaled *= roots[group, :, None]
-            blocks[group] += scaled.mT @ scaled
+            blocks[group] += self._weighted_grams(heavy[group], roots[group])
         diagonals = xp.reshape(blocks, (classes, -1))[:, :: self.rank + 2]
         diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
         diagonals[:, :-1] += 1
@@ -50,6 +49,11 @@ class Curvature:
         diagonals[:, -1] += min(1 / (self.spread or 1), strength * rows / len(residuals) / 100)
         self.inverses = xp.linalg.inv(blocks)
         self.outside = 1 / (1 + self.totals * self.variances_outside)
+
+    def _weighted_grams(self, rows: Tensor, roots: Tensor) -> Tensor:
+        scaled = self.projected[rows]
+        scaled *= roots[:, :, None]
+        return scaled.mT @ scaled
 
     def solve(self, vector: Tensor) -> Tensor:
         """`vector` is (classes, features + 1), with the intercepts last."""
@@ -72,8 +76,9 @@ def _leading_directions(centred: Centred, rank: int) -> tuple[Tensor, Tensor]:
         return xp.eye(width, dtype=like.dtype, device=like.device), xp.zeros_like(like)
     random = np.random.default_rng(0)
     order, size = beside(random.permutation(rows), like), _SAMPLE_PER_DIRECTION * rank
-    sample, held_out = centred.take(order[:size]), centred.take(order[-size:])
+    sample = centred.take(order[:size])
     noise = xp.astype(beside(random.standard_normal((len(sample), rank), np.float32), like), like.dtype)
     basis = xp.linalg.qr(sample.T @ (sample @ xp.linalg.qr(sample.T @ noise).Q)).Q
-    held_out -= held_out @ basis @ basis.T
-    return basis, xp.sum(held_out**2, axis=0) * (max(1, width / rows) / len(held_out))
+    sample = centred.take(order[-size // 2 :])
+    sample -= sample @ basis @ basis.T
+    return basis, xp.sum(sample**2, axis=0) * (max(1, width / rows) / len(sample))

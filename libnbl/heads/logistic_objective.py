@@ -85,6 +85,7 @@ class LogisticObjective:
         # A problem that is still open this late repays more directions, while their blocks fit in memory.
         is_affordable = max(classes * rank, 2 * rows) * rank <= max(rows * width / 2, 8 * classes * width, 1 << 22)
         if iteration >= 32 and self.curvature.rank < min(rows, width) and is_affordable:
+            del self.curvature  # Never two in memory.
             self.curvature = Curvature(self.rows, rank)
         if not 0 < iteration < 8 or self.stiffness(self.strength) > _LEAST_STIFFNESS_TO_FOLLOW:
             self.curvature.update(self.strength, self.residuals, alike=not iteration)
