@@ -52,6 +52,7 @@ def probe(shard: Shard, precision: Precision | None, *, threads: int) -> Probe:
         precision = first_that_agrees(encoder, pixels, encoder.fast_precisions())
         shard.store.record_precision(precision, ids)
     pixels = pixels[: encoder.batch_size]
+    encoder(pixels, precision)  # The first call lays out the weights.
     started = time.perf_counter()
     features = encode_finite(encoder, pixels, precision)
     encoding = (time.perf_counter() - started) / len(pixels)
