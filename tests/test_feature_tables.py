@@ -29,6 +29,7 @@ SAVED_AS = {
     "camel-case id": FRAME.assign(PatientID=np.arange(30) // 2).to_csv(index=False),
     "rising numbers": FRAME.assign(ticket=np.arange(30) ** 2).to_csv(index=False),
     "counter": FRAME.assign(specimen=np.arange(101, 131)).to_csv(index=False),
+    "counter as floats": FRAME.assign(n=np.arange(30.0)).to_csv(index=False),
     "file names": FRAME.assign(photo=[f"{n}.jpg" for n in range(30)]).to_csv(index=False),
     "columns moved": FRAME[["c", "label", "a", "b"]].to_csv(index=False),
     "numbered columns": FRAME.set_axis(["f2", "f9", "f10", "label"], axis=1).to_csv(index=False),
@@ -117,3 +118,44 @@ def test_an_archive_is_never_unpickled(tmp_path):
     np.savez(tmp_path / "t.npz", X=X, y=Y.astype(object))
     with pytest.raises(InputError, match="pickle"):
         open_dataset(f"features:{tmp_path}/t.npz")
+
+
+def test_a_part_with_no_column_names_follows_the_training_files_order(tmp_path):
+    named, matrix = FRAME[["c", "a", "b", "label"]], X[:, [2, 0, 1]]
+    for with_names, without in (("train", "test"), ("test", "train")):
+        (folder := tmp_path / with_names).mkdir()
+        named.to_csv(folder / f"{with_names}.csv", index=False)
+        np.savez(folder / f"{without}.npz", X=matrix, y=Y)
+        features = open_dataset(f"features:{folder}").features
+        np.testing.assert_array_equal(features[:30], features[30:])
+
+
+def test_an_archives_split_and_groups_are_used_or_refused(tmp_path):
+    np.savez(tmp_path / "t.npz", X=X, y=Y, split=["train"] * 20 + ["test"] * 10, groups=np.arange(30) // 5)
+    rows = open_dataset(f"features:{tmp_path}/t.npz").rows
+    assert (sum(rows["test"].to_pylist()), len(rows["group"].unique())) == (10, 6)
+    np.savez(tmp_path / "t.npz", X=X, y=Y, X_test=X, y_test=Y)
+    with pytest.raises(InputError, match="has X_test, y_test; save each part"):
+        open_dataset(f"features:{tmp_path}/t.npz")
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    np.savez_compressed(path := tmp_path / "t.npz", X=np.tile(X, 50), y=Y)
+    content = path.read_bytes()
+    path.write_bytes(content[:70] + bytes(40) + content[110:])
+    with pytest.raises(InputError, match="cannot read"):
+        open_dataset(f"features:{path}")
+
+
+def test_tensors_are_features_and_other_lists_are_not_passed_over(tmp_path):
+    path, tensors = tmp_path / "t.parquet", pa.FixedShapeTensorArray.from_numpy_ndarray(X)
+    pq.write_table(pa.table({"features": tensors, "label": Y}), path)
+    assert_is_the_clean_table(path)
+    pq.write_table(pa.table({"embedding": X.tolist(), "width": X[:, 0], "label": Y}), path)
+    with pytest.raises(InputError, match="lists of numbers in embedding"):
+        open_dataset(f"features:{path}")
+
+
+def test_groups_stay_as_typed_under_any_case(tmp_path):
+    FRAME.assign(Group=["1.1", "1.10"] * 15).to_csv(tmp_path / "t.csv", index=False)
+    assert open_dataset(f"features:{tmp_path}/t.csv", "Group").rows["group"].unique().to_pylist() == ["1.1", "1.10"]

@@ -171,3 +171,16 @@ def test_fashion_mnist_from_debians_package():
     assert set(Counter(dataset.rows["label"].to_pylist()).values()) == {7000}
     assert dataset.rows["label"][0].as_py() == "Ankle boot"
     assert decode(next(dataset.read_images(dataset.rows.slice(0, 1))), 28).size == (28, 28)
+
+
+def test_a_link_to_a_missing_image_is_named(tmp_path):
+    (digit_folder(tmp_path) / "one" / "gone.png").symlink_to("nowhere.png")
+    with pytest.raises(InputError, match=r"gone\.png is a link to a missing file"):
+        open_dataset(f"folder:{tmp_path}")
+
+
+def test_split_and_group_columns_in_any_case(tmp_path):
+    columns = {"Label": [0, 1] * 3, "Split": ["train"] * 4 + ["test"] * 2, "Group": list("aabbcc")}
+    pq.write_table(pa.table({"image": digit_files(0, 0, 6), **columns}), tmp_path / "all.parquet")
+    rows = open_dataset(f"parquet:{tmp_path}/all.parquet").rows
+    assert (rows["test"].to_pylist(), rows["group"].to_pylist()) == ([False] * 4 + [True] * 2, columns["Group"])

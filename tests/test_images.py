@@ -74,9 +74,10 @@ def test_a_large_jpeg_is_decoded_small_but_large_enough():
         (encoded(COLOUR)[:500], "truncated"),
         (encoded(COLOUR, "EPS"), "not a known image format"),
         (encoded(np.asarray(GREY).astype(np.uint16) * 4), "12 or fewer of its 16 bits"),
+        (encoded(np.asarray(GREY).astype(np.uint16)), "12 or fewer of its 16 bits"),
         (b"P5 20000 20000 255\n", f"limit of {images.MAX_PIXELS:,}"),
     ],
-    ids=["empty", "text", "jpeg", "png", "postscript", "ten bits", "huge"],
+    ids=["empty", "text", "jpeg", "png", "postscript", "ten bits", "dark", "huge"],
 )
 def test_an_unreadable_image_has_a_cause(content, cause):
     with pytest.raises(UnreadableImage, match=cause):

@@ -13,6 +13,8 @@ from support import digit_folder, encoded, nbl, scene, tracked_runs, write
 
 from libnbl import Auto, LogisticRegression, NaiveBayes
 from libnbl.cli import main
+from libnbl.errors import InputError
+from libnbl.study.prediction import Predictor
 from libnbl.study.saved_head import SavedHead, described, weights_table
 from libnbl.study.store import Shelf
 
@@ -112,16 +114,29 @@ def test_the_mlflow_model_is_the_chosen_head(study, new_images, tmp_path):
     np.testing.assert_allclose(found.confidence, expected.confidence.astype(float), rtol=1e-5)
 
 
-def test_a_feature_table_is_matched_by_column_name_and_keeps_its_ids(digits, tmp_path):
-    frame = pd.DataFrame(digits[0][:400] / 16).add_prefix("f").assign(label=digits[1][:400] * 10)
+def test_a_feature_table_is_matched_by_column_name_and_keeps_its_ids(digits, tmp_path, monkeypatch):
+    frame = (
+        pd.DataFrame(digits[0][:400] / 16).rename(columns=lambda n: f"f{n * 7 % 64}").assign(label=digits[1][:400] * 10)
+    )
     frame[:300].to_csv(tmp_path / "known.csv")
-    new = frame[300:].drop(columns="label").iloc[:, ::-1].assign(sample_id=[f"s{row}" for row in range(100)])
-    new.to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
+    new = frame[300:].drop(columns="label").iloc[:, ::-1].assign(sample_id=[f"{row:03}" for row in range(100)])
+    new.to_csv(tmp_path / "new.csv", sep=";", decimal=",")
     nbl("run", "--dataset", "features:known.csv", "--set=heads=lr", "--set=seeds=1", "--set=sizes=50", cwd=tmp_path)
     rows = predictions(tmp_path / "runs" / "known", tmp_path / "new.csv", tmp_path / "labels.csv")
     on_all_labels = make_pipeline(MinMaxScaler(), LogisticRegression()).fit(digits[0][:300] / 16, digits[1][:300] * 10)
     assert [row["path"] for row in rows] == new.sample_id.tolist()
     assert [int(row["label"]) for row in rows] == on_all_labels.predict(digits[0][300:400] / 16).tolist()
+
+    np.savez(tmp_path / "new.npz", X=digits[0][300:400] / 16)
+    unnamed = predictions(tmp_path / "runs" / "known", tmp_path / "new.npz", tmp_path / "labels.csv")
+    assert [row["label"] for row in unnamed] == [row["label"] for row in rows]
+    model = Predictor(*(tmp_path / "runs" / "known" / "heads").iterdir())
+    assert model.predict(digits[0][300:400] / 16).label.tolist() == [row["label"] for row in rows]
+    for bad, message in ((frame.add_prefix("x"), "lacks the training file's"), (np.full((1, 64), np.nan), "NaN")):
+        with pytest.raises(InputError, match=message):
+            model.predict(bad)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["predict", f"{tmp_path}/runs/known", "features:~/new.csv", f"--output={tmp_path}/new.csv"]) == 2
 
 
 @pytest.mark.parametrize("head", [Auto(), NaiveBayes("bernoulli", threshold=0.4), LogisticRegression()], ids=repr)

@@ -56,6 +56,8 @@ class _Repooled(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.model.forward_features(images)
+        if not torch.is_tensor(output) or (output.ndim == 3 and output.shape[1] == 1 and self.pooling != "token"):
+            raise InputError("its last layer gives no single map of patches; leave pooling at default")
         if self.pooling == "token":
             return output[:, 0]
         if output.ndim == 4 and getattr(self.model, "output_fmt", "NCHW") == "NCHW":

@@ -21,9 +21,17 @@ _STRUCTURE = ("sequence", "position", "group", "fold")
 _LEAST_ROWS_TO_SPOT_A_COUNTER = 10
 
 
+def usual_case(name: str) -> str:
+    return name.lower() if name.lower() in ("label", "features", "split", *_STRUCTURE) else name
+
+
 def feature_names(columns: dict[str, pa.ChunkedArray]) -> list[str]:
-    """In the order of the names, so that a row's content does not depend on that of the columns."""
-    return sorted((name for name, column in columns.items() if _is_feature(name, column)), key=_natural_order)
+    return [name for name, column in columns.items() if _is_feature(name, column)]
+
+
+def name_order(names: list[str]) -> list[int]:
+    """A study puts the columns in this order, so that a row's content does not depend on the file's."""
+    return sorted(range(len(names)), key=lambda place: _natural_order(names[place]))
 
 
 def as_float32(values: Array) -> Floats:
@@ -50,14 +58,16 @@ def _is_feature(name: str, column: pa.ChunkedArray) -> bool:
     if _is_text(column):
         # One cell of digits without letters is enough: the other cells are then faults to report.
         return _has(column, r"^[^\pL]*\d([eE][-+]?\d)?[^\pL]*$")
-    if pa.types.is_integer(column.type) and len(column) >= _LEAST_ROWS_TO_SPOT_A_COUNTER:
-        # A row counter under any name gives the class away when rows are sorted by label.
-        values = column.to_numpy().astype(np.float64)
-        return not ((np.diff(values) > 0).all() or (np.diff(np.sort(values)) == 1).all())
-    return any(
-        is_kind(column.type)
-        for is_kind in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    )
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        return not _is_counter(column.to_numpy().astype(np.float64))
+    return bool(pa.types.is_decimal(column.type) or pa.types.is_boolean(column.type))
+
+
+def _is_counter(values: Floats) -> bool:
+    """A row counter under any name gives the class away when rows are sorted by label."""
+    if len(values) < _LEAST_ROWS_TO_SPOT_A_COUNTER or not (np.isfinite(values).all() and (values % 1 == 0).all()):
+        return False
+    return bool((np.diff(values) > 0).all() or (np.diff(np.sort(values)) == 1).all())
 
 
 def as_matrix(columns: dict[str, pa.ChunkedArray], count: int, file: Path) -> Floats:

@@ -32,7 +32,8 @@ _Source = TypeVar("_Source")
 class Dataset:
     """`rows` has the columns of `make_rows`, and those that locate an image for `read_images`.
 
-    Ready features have `features` instead, and the column `position` indexes it; `columns` names them, if a table did.
+    Ready features have `features` instead, and the column `position` indexes it. If a table named them,
+    `columns` has the names in its order, and `features` is in their `name_order`.
     """
 
     rows: pa.Table

@@ -1,6 +1,7 @@
 """One Parquet, CSV or NumPy file of ready features."""
 
 import csv
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,15 +13,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from libnbl.arrays import Floats
-from libnbl.datasets.columns import as_float32, as_matrix, feature_names
-from libnbl.datasets.dataset import check_row_count
+from libnbl.datasets.columns import as_float32, as_matrix, feature_names, usual_case
+from libnbl.datasets.dataset import check_row_count, part_named_in
 from libnbl.datasets.spreadsheet import read_csv
 from libnbl.errors import InputError, first_line, some
 
 MAX_FEATURES = 65_536
 SUFFIXES = (".parquet", ".csv", ".tsv", ".npz")
-_IN_ANY_CASE = ("label", "features", "split", "group", "sequence", "position")
-_ARRAYS = {"y": "label", "group": "group", "sequence": "sequence", "position": "position"}
+_ARRAYS = {"y": "label", "groups": "group"} | {name: name for name in ("group", "split", "sequence", "position")}
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,22 @@ class FeatureFile:
 
 
 def read_feature_file(file: Path, columns: list[str] | None = None, not_a_feature: str | None = None) -> FeatureFile:
-    """With `columns`, exactly those are read, in whatever order the file has them."""
+    """With `columns`, exactly those are read, in that order, from a file that names its own."""
     suffix = file.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{file}: a feature table must be one of {', '.join(SUFFIXES)}")
     try:
         if suffix == ".npz":
-            read = _from_archive(file)
+            read = _from_archive(file, not_a_feature)
         elif suffix == ".parquet":
             check_row_count(pq.read_metadata(file).num_rows, file)
             read = _from_columns(pq.ParquetFile(file).read(), file, columns, not_a_feature)
         else:
-            read = _from_columns(read_csv(file, columns[0] if columns else "label"), file, columns, not_a_feature)
+            table = read_csv(file, columns[0] if columns else "label", not_a_feature)
+            read = _from_columns(table, file, columns, not_a_feature)
     except InputError:
         raise
-    except (pa.ArrowException, ValueError, BadZipFile, EOFError, csv.Error) as error:
+    except (pa.ArrowException, ValueError, BadZipFile, zlib.error, EOFError, csv.Error) as error:
         raise InputError(f"cannot read {file}: {first_line(error)[:200]}") from error
     count, width = read.features.shape
     check_row_count(count, file)
@@ -60,12 +61,16 @@ def read_feature_file(file: Path, columns: list[str] | None = None, not_a_featur
     return read
 
 
-def _from_archive(file: Path) -> FeatureFile:
+def _from_archive(file: Path, group_array: str | None) -> FeatureFile:
     with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         if "X" not in archive.files:
             raise InputError(f"{file} must hold arrays called X and y; it has {some(archive.files)}")
-        features = archive["X"]
-        others = {name: archive[key] for key, name in _ARRAYS.items() if key in archive.files}
+        if parts := [key for key in archive.files if part_named_in(key)]:
+            raise InputError(
+                f"{file} has {some(parts)}; save each part's X and y as train.npz and test.npz in a folder"
+            )
+        features, wanted = archive["X"], ({group_array: group_array} if group_array else {}) | _ARRAYS
+        others = {name: archive[key] for key, name in wanted.items() if key in archive.files}
     is_matrix = features.ndim == 2 and features.dtype.kind in "fiub" and len(features) > 0
     if not is_matrix or any(values.size != len(features) for values in others.values()):
         raise InputError(
@@ -77,20 +82,33 @@ def _from_archive(file: Path) -> FeatureFile:
 
 
 def _from_columns(table: pa.Table, file: Path, chosen: list[str] | None, not_a_feature: str | None) -> FeatureFile:
-    names = [name.lower() if name.lower() in _IN_ANY_CASE else name for name in table.column_names]
+    names = [usual_case(name) for name in table.column_names]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{file} has more than one column called {repeated[0]}")
     if not len(table):
         raise InputError(f"{file} has no rows")
     columns = dict(zip(names, table.columns, strict=True))
-    if "features" in columns and pa.types.is_nested(columns["features"].type):
-        return FeatureFile(_from_lists(columns.pop("features"), file), others=columns)
+    lists = {name: found for name, column in columns.items() if (found := _as_lists(column, name)) is not None}
+    if "features" in lists:
+        del columns["features"]
+        return FeatureFile(_from_lists(lists["features"], file), others=columns)
+    if lists and chosen is None:
+        raise InputError(f"{file} has lists of numbers in {some(list(lists))}; call that column features, or drop it")
     if chosen is None:
         aside = [*(table.schema.pandas_metadata or {}).get("index_columns", []), "label", "split", not_a_feature]
         chosen = feature_names({name: column for name, column in columns.items() if name not in aside})
     elif absent := [name for name in chosen if name not in columns]:
         raise InputError(f"{file} lacks the training file's columns {some(absent)}")
     return FeatureFile(as_matrix({name: columns.pop(name) for name in chosen}, len(table), file), chosen, columns)
+
+
+def _as_lists(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray | None:
+    """A column of lists or tensors, if it is called features or holds floats."""
+    if isinstance(column.type, pa.BaseExtensionType):
+        column = pa.chunked_array([chunk.storage for chunk in column.chunks])
+    if not pa.types.is_nested(column.type):
+        return None
+    return column if name == "features" or pa.types.is_floating(getattr(column.type, "value_type", pa.null())) else None
 
 
 def _from_lists(column: pa.ChunkedArray, file: Path) -> Floats:

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from libnbl.arrays import Floats
+from libnbl.datasets.columns import name_order
 from libnbl.datasets.dataset import PART_NAMES, Dataset, Part, make_rows, read_parts, split_by_column
 from libnbl.datasets.feature_files import SUFFIXES, FeatureFile, read_feature_file
 from libnbl.datasets.labels import column_labels, group_names
@@ -25,6 +27,9 @@ def open_features(path: Path, group_column: str | None) -> Dataset:
         count, width = table.features.shape
         if files and width != files[0].features.shape[1]:
             raise InputError(f"{file} has {width} features, and the training file {files[0].features.shape[1]}")
+        # A part with no column names has them in the training file's order.
+        if columns := (files[0] if files else table).columns:
+            table = replace(table, features=table.features.take(name_order(columns), axis=1))
         if part != "unlabelled" and "label" not in table.others:
             raise InputError(
                 f"{file} needs a column called label, or an array called y; it has {some(list(table.others))}"

@@ -71,6 +71,8 @@ def find_images(folder: Path, route: Route = (), above: frozenset[Path] = frozen
         if entry.is_dir():
             yield from find_images(Path(entry), (*route, entry.name), above | {real})
         elif entry.name.lower().endswith(_SUFFIXES + _UNSUPPORTED):
+            if not entry.is_file():
+                raise InputError(f"{printable(entry.path)} is a link to a missing file; restore or remove such links")
             yield (*route, entry.name)
 
 

@@ -55,10 +55,10 @@ def decode(content: bytes, least_side: int) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, dtype=np.float32)  # `convert` would clip these at 255.
-        white = 1 if image.mode == "F" else 255 if values.max() <= 255 else 65535
+        white = 1 if image.mode == "F" else 255 if image.mode == "I" and values.max() <= 255 else 65535
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"pixel values lie outside 0 to {white}; save it with 8 or 16 bits")
-        if white == 65535 and values.max() < 4096:
+        if white == 65535 and 0 < values.max() < 4096:
             raise ValueError("it uses 12 or fewer of its 16 bits, so white is unknown; rescale it")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from libnbl.datasets.columns import usual_case
 from libnbl.errors import InputError
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
@@ -16,7 +17,7 @@ def label_text(value: object) -> str | None:
     """None stands for no label."""
     if value is None or value != value:
         return None
-    text = value.decode() if isinstance(value, bytes) else str(value)
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     # macOS stores accents in file names decomposed.
     return unicodedata.normalize("NFC", text.strip()) or None
 
@@ -35,6 +36,7 @@ def column_labels(column: pa.ChunkedArray, source: object) -> list[str | None]:
 
 def group_names(columns: Mapping[str, pa.ChunkedArray], asked: str | None, source: object) -> list[str | None] | None:
     """From the column asked for, or else from one called group."""
-    if asked and asked not in columns:
+    name = usual_case(asked or "group")
+    if asked and name not in columns:
         raise InputError(f"{source} has no group column {asked!r}")
-    return column_labels(columns[asked or "group"], source) if (asked or "group") in columns else None
+    return column_labels(columns[name], source) if name in columns else None

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from libnbl.datasets.columns import usual_case
 from libnbl.datasets.dataset import (
     Dataset,
     Part,
@@ -51,8 +52,9 @@ def open_parquet_parts(parts: Mapping[Part, Sequence[Path]], group_column: str |
         parts, lambda files, part: pa.concat_tables(scan_parquet(file, part, group_column) for file in files)
     )
     check_row_count(len(rows), parts["train"][0].parent)
-    if len(parts) == 1 and all("split" in pq.read_schema(file).names for file in parts["train"]):
-        column = pa.concat_tables(pq.ParquetFile(file).read(["split"]) for file in parts["train"])["split"]
+    splits = [_columns(pq.ParquetFile(file), "split") for file in parts["train"]]
+    if len(parts) == 1 and all(splits):
+        column = pa.concat_tables(map(pa.table, splits))["split"]
         rows, notes = split_by_column(rows, column, parts["train"][0])
     return Dataset(rows, read_images=read_embedded, notes=notes)
 
@@ -88,13 +90,18 @@ def _open(path: Path) -> pq.ParquetFile:
     return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
 
 
+def _columns(file: pq.ParquetFile, wanted: str) -> dict[str, pa.ChunkedArray]:
+    """That one, if the file has it."""
+    names = [name for name in file.schema_arrow.names if usual_case(name) == usual_case(wanted)]
+    return {usual_case(name): file.read([name])[0] for name in names}
+
+
 def scan_parquet(path: Path, part: Part, group_column: str | None = None) -> pa.Table:
     try:
         with _open(path) as file:
             check_row_count(file.metadata.num_rows, path)
             labels = _labels(file, path, part)
-            plain = [field.name for field in file.schema_arrow if field.name in ("group", group_column)]
-            groups = group_names({name: file.read([name])[0] for name in plain}, group_column, path)
+            groups = group_names(_columns(file, group_column or "group"), group_column, path)
             ids = []
             for batch in _image_batches(file, path, range(file.num_row_groups)):
                 if batch.null_count == len(batch):

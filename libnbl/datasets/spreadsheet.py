@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from libnbl.datasets.columns import ID_NAME
 from libnbl.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -15,8 +16,8 @@ _MOST_TITLE_LINES = 100
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
-def read_csv(path: Path, known_column: str) -> pa.Table:
-    """Labels stay text as typed. Other columns are numbers where Arrow can tell, and else text."""
+def read_csv(path: Path, known_column: str, group_column: str | None) -> pa.Table:
+    """Labels, ids and groups stay text as typed. Other columns are numbers where Arrow can tell, and else text."""
     try:
         skipped, delimiter, header = _find_header(path, known_column)
     except UnicodeDecodeError as error:
@@ -25,12 +26,13 @@ def read_csv(path: Path, known_column: str) -> pa.Table:
     def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
         return "error" if row.text.strip(f" \t{delimiter}") else "skip"
 
+    as_typed = ("label", "group", (group_column or "group").lower())
     table = pyarrow.csv.read_csv(
         path,
         pyarrow.csv.ReadOptions(skip_rows=skipped + 1, column_names=header, block_size=16 << 20),
         pyarrow.csv.ParseOptions(delimiter=delimiter, invalid_row_handler=skip_blank),
         pyarrow.csv.ConvertOptions(
-            column_types={name: pa.string() for name in header if name.lower() == "label"},
+            column_types={name: pa.string() for name in header if name.lower() in as_typed or ID_NAME.fullmatch(name)},
             null_values=[""],
             strings_can_be_null=True,
         ),

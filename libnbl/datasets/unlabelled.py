@@ -1,5 +1,6 @@
 """What `nbl predict` reads: an image, a folder of any shape, Parquet images, or a feature table."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,16 +10,16 @@ from libnbl.datasets.folder import find_images, printable
 from libnbl.datasets.parquet import read_embedded, scan_parquet
 from libnbl.errors import InputError
 
+_INDEX_NAME = re.compile(r"|unnamed.*|.*level_.*|index|idx|row|#", re.IGNORECASE)
+
 
 def named_images(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each image's path, or its row number in a Parquet file, and its bytes."""
     if path.is_dir():
-        found = False
-        for route in find_images(path):
-            found = True
-            yield printable(str(path.joinpath(*route))), path.joinpath(*route).read_bytes()
-        if not found:
+        if not (routes := list(find_images(path))):
             raise InputError(f"{path} holds no images")
+        for route in routes:
+            yield printable(str(path.joinpath(*route))), path.joinpath(*route).read_bytes()
     elif path.suffix.lower() == ".parquet":
         rows = scan_parquet(path, "unlabelled")
         yield from zip(map(str, range(len(rows))), read_embedded(rows), strict=True)
@@ -27,8 +28,9 @@ def named_images(path: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def named_features(path: Path, columns: list[str] | None) -> tuple[list[str], FeatureFile]:
-    """Each row's id, from the table's first column that holds one, or else its number from 0."""
+    """Each row's id, from the table's first column that holds one, or its index, or else its number from 0."""
     table = read_feature_file(path, columns)
-    ids = next((column for name, column in table.others.items() if ID_NAME.fullmatch(name)), None)
+    names = sorted(filter(ID_NAME.fullmatch, table.others), key=lambda name: bool(_INDEX_NAME.fullmatch(name)))
+    ids = table.others[names[0]] if names else None
     has_ids = ids is not None and ids.null_count == 0
     return list(map(str, ids.to_pylist() if ids and has_ids else range(len(table.features)))), table

@@ -14,7 +14,8 @@ from libnbl.heads.semi import SemiSupervised
 # The blend before any held-out row has spoken: with a pool much larger than the labels, and with none.
 _WITH_POOL = {"semi": 0.85, "lda": 0.06, "lr-cv": 0.06, "nb": 0.03}
 _WITHOUT_POOL = {"semi": 0.1, "lda": 0.4, "lr-cv": 0.4, "nb": 0.1}
-_LEAST_PRIOR_ROWS, _PRIOR_SHARE = 8, 0.25
+# That blend is worth this many held-out rows, and this share of each class's first few, which mislead the most.
+_LEAST_PRIOR_ROWS, _PRIOR_SHARE, _FEW_PER_CLASS = 8, 0.25, 5
 
 
 class Auto(SemiSupervised):
@@ -41,7 +42,8 @@ class Auto(SemiSupervised):
         with_pool, without = (np.array(list(shares.values())) for shares in (_WITH_POOL, _WITHOUT_POOL))
         factors = without + reliance * (with_pool - without)
         if held_out.folds:
-            worth = _LEAST_PRIOR_ROWS + _PRIOR_SHARE * reliance * len(held_out.truth)
+            few = min(len(held_out.truth), _FEW_PER_CLASS * len(self.classes_))
+            worth = _LEAST_PRIOR_ROWS + _PRIOR_SHARE * reliance * few
             factors = held_out.blend([member.held_out for member in members], factors, worth)
         self.blend_ = dict(zip(_WITH_POOL, factors.tolist(), strict=True))
         return Member(*(np.tensordot(factors, part, 1) for part in zip(*members, strict=True)))

@@ -16,7 +16,7 @@ from libnbl.study.local_store import DATABASE
 from libnbl.study.outputs import artifacts, collect, read_outputs, read_record, save_heads, write_outputs
 from libnbl.study.placement import Placement
 from libnbl.study.plan import make_plan
-from libnbl.study.prediction import Predictor, find_head, write_predictions
+from libnbl.study.prediction import Predictor, find_head, located, write_predictions
 from libnbl.study.preflight import check_nodes
 from libnbl.study.splits import record_sides
 from libnbl.study.store import Shelf
@@ -85,7 +85,7 @@ def report(out: Path) -> int:
 
 
 def predict(out: Path, source: str, output: Path, dataset: str | None, backbone: str | None, head: str | None) -> int:
-    if output.is_dir() or output.resolve() == Path(source.removeprefix("features:")).resolve():
+    if output.is_dir() or (output.exists() and output.samefile(located(source)[1])):
         raise InputError(f"--output {output} must be a file, and not the input")
     say, entry = Display().say, find_head(read_record(out), dataset, backbone, head)
     predictor = Predictor(out / entry["file"])

@@ -33,6 +33,16 @@ _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?$)\s*[=+\-@]|[\t\r]")
 Batch = tuple[list[str], list[str], Floats]
 
 
+def located(source: str) -> tuple[str, Path]:
+    """A path may have a dataset's scheme before it, since a Parquet file could be of either kind."""
+    scheme, _, location = source.partition(":")
+    if scheme not in ("folder", "parquet", "features"):
+        scheme, location = "", source
+    if not (path := expand_home(location)).exists():
+        raise InputError(f"{path} does not exist")
+    return scheme, path
+
+
 class Predictor:
     def __init__(self, path: Path) -> None:
         self.head = SavedHead.load(path)
@@ -65,12 +75,7 @@ class Predictor:
             yield names, *self.head.classify(encode_finite(encoder, pixels, precision))
 
     def source(self, name: str) -> Iterator[Batch]:
-        """A path, with a dataset's scheme before it where a Parquet file could be either kind."""
-        scheme, _, location = name.partition(":")
-        if scheme not in ("folder", "parquet", "features"):
-            scheme, location = "", name
-        if not (path := expand_home(location)).exists():
-            raise InputError(f"{path} does not exist")
+        scheme, path = located(name)
         is_table = path.suffix.lower() in _TABLE_SUFFIXES or (
             path.suffix == ".parquet" and not self.head.about["backbone"]
         )
@@ -100,7 +105,11 @@ class Predictor:
 
         given = set(getattr(model_input, "columns", ()))
         places = {name: pa.chunked_array([pa.array(model_input[name])]) for name in COLUMNS if name in given}
-        if (columns := self.head.about["columns"]) and set(columns) <= given:
+        if (columns := self.head.about["columns"]) and any(
+            isinstance(name, str) for name in given - {"features", *COLUMNS}
+        ):
+            if absent := [name for name in columns if name not in given]:
+                raise InputError(f"the input lacks the training file's columns {some(absent)}")
             model_input = model_input[columns]
         elif places:
             model_input = model_input.drop(columns=list(places))

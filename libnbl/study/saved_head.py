@@ -10,6 +10,7 @@ import pyarrow as pa
 from scipy.special import softmax
 
 from libnbl.arrays import Floats, Integers
+from libnbl.datasets.columns import name_order
 from libnbl.errors import InputError
 from libnbl.heads.chain_head import ChainHead, ChainScores
 from libnbl.heads.linear import LinearHead, class_scores
@@ -29,6 +30,12 @@ def weights_table(head: LinearHead) -> pa.Table:
 
 
 def described(weights: pa.Table, about: dict[str, Any]) -> pa.Table:
+    """The result takes features in the order of the training file's columns."""
+    if columns := about.get("columns"):
+        (row,), places = weights.to_pylist(), np.argsort(name_order(columns))
+        for name in ("centre", "thresholds", "coef"):
+            row[name] = row[name] and np.reshape(row[name], (-1, len(columns)))[:, places].ravel()
+        weights = pa.Table.from_pylist([row], _SCHEMA)
     return weights.append_column("about", pa.array([json.dumps(about)]))
 
 
@@ -60,6 +67,8 @@ class SavedHead:
         """Each row's label, and that label's probability. A chain head takes sequences of these `lengths`."""
         if features.ndim != 2 or features.shape[1] != self.coef.shape[1]:
             raise InputError(f"the head takes rows of {self.coef.shape[1]} features, not {features.shape[-1]}")
+        if len(gaps := np.argwhere(~np.isfinite(features))):
+            raise InputError("row {}, feature {} is NaN or infinite".format(*gaps[0]))
         scores = class_scores(self.transform(features), self.coef, self.intercept)
         if self.chain:
             codes, probabilities = self.chain.decode(scores, lengths), self.chain.marginals(scores, lengths)
