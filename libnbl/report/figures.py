@@ -72,6 +72,7 @@ def _learning_curves(tables: Tables, dataset: str, backbone: str, heads: dict[st
     if backbone == chosen and not isinstance(outlook, str):
         ahead = {round(outlook.m * times): outlook.error_at(times) for times in (1, 1.5, 2, 3, 4)}
         _band(panels[0], ahead, 100, look(list(heads).index(chosen_head)) | {"marker": "", "linestyle": "--"})
+        plain_log_ticks(panels[0].xaxis)
     title = "\n".join(short(name) for name in (backbone, dataset) if name != NO_BACKBONE)
     panels[0].set(title=title, ylabel="Test error (%)", ylim=(0, None))
     panels[-1].set_xlabel(f"{tables.unit(dataset).capitalize()}, m")
