@@ -102,9 +102,10 @@ def test_running_out_of_memory_halves_the_batch(resnet18):
     chosen = backbone(resnet18, input_size=32)
     encoder, pixels = make_encoder(chosen), pixels_for(chosen)
     expected = encoder(pixels, "float32")
+    encoder.batch_size = 8  # Halving from here meets 2 exactly.
     encoder.networks["float32"].register_forward_pre_hook(refuse_large_batches)
     np.testing.assert_allclose(encoder(pixels, "float32"), expected, atol=1e-4)
-    assert encoder.batch_size <= 2 < len(pixels)
+    assert encoder.batch_size == 2
 
 
 @pytest.mark.parametrize("pooling", ["default", "token", "avg", "max"])
@@ -200,8 +201,8 @@ def test_shortcuts_save_work_and_keep_the_features(architecture, pooling, is_che
     model.train()(torch.randn(4, 3, 160, 160))  # Gives the batch norms statistics of their own.
     torch.save(model.state_dict(), tmp_path / "net.pt")
     network = build_network(backbone(f"timm:{architecture}", checkpoint=tmp_path / "net.pt", pooling=pooling))
-    images = torch.randn(3, 3, 160, 160)
-    exact, quick = network(images), with_shortcuts(network, images[:1], network(images[:1]))
+    images, other = torch.randn(3, 3, 160, 160), torch.randn(1, 3, 160, 160)
+    exact, quick = network(images), with_shortcuts(network, other, network(other))
     assert (quick is not network) == is_cheaper
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules())
     for each in (network, quick):

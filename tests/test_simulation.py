@@ -53,6 +53,9 @@ def test_the_preset_runs_and_is_tracked(tmp_path):
     needed = table.groupby(["head", "dimension"]).m_converged.median()
     assert len(table) == 24
     assert needed["nb", 240] < needed["lr", 60] < needed["lr", 240] / 1.5
+    # With three classes, 60 dimensions are too few for the growth to have set in.
+    of_two = table.query("classes == 2 and head == 'lr'").groupby("dimension").m_converged.median()
+    assert of_two[60] < of_two[240] / 2
     client, runs = tracked_runs(tmp_path)
     (run,) = (run for run in runs if run.info.run_name == "gaussian-mixture / 3 / lr / seed 1")
     logged = {metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, "m_converged")}
