@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from common import repeated
+from common import measured_run, repeated
 
 from libnbl.study.ray_settings import ALLOCATOR
 
@@ -40,19 +40,9 @@ def main() -> int:
     # A pinned OpenBLAS kernel can halve every matrix product, for both sides.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     if any(cache in row for row in rows):
-        extract = [
-            sys.executable,
-            "-m",
-            "libnbl",
-            "run",
-            "paper",
-            "--set=heads=nb",
-            "--out=runs/benchmarks/speed",
-            cache,
-        ]
         for datasets, backbone in ((cifars, "resnet"), (["fashion-mnist"], SMALL_RESNET)):
-            chosen = [*repeated("--dataset", datasets), f"--set=backbones={backbone}"]
-            subprocess.run([*extract, *chosen], env=environment, stdout=subprocess.DEVNULL, check=True)
+            chosen = [*repeated("--dataset", datasets), f"--set=backbones={backbone}", "--set=heads=nb"]
+            measured_run("paper", *chosen, "--out=runs/benchmarks/speed", cache, env=environment)
     missed = []
     for name, *arguments in rows:
         print(f"\n{name}", flush=True)

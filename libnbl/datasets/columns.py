@@ -12,10 +12,9 @@ from libnbl.errors import InputError
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
+INDEX_NAME = re.compile(r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row|#", re.IGNORECASE)
 ID_NAME = re.compile(
-    r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row|#|no\.?|path|file|filename|name"
-    r"|(.*[ _.-])?id|(?-i:.*[a-z](Id|ID))",
-    re.IGNORECASE,
+    rf"{INDEX_NAME.pattern}|no\.?|path|file|filename|name|(.*[ _.-])?id|(?-i:.*[a-z](Id|ID))", re.IGNORECASE
 )
 _STRUCTURE = ("sequence", "position", "group", "fold")
 _LEAST_ROWS_TO_SPOT_A_COUNTER = 10

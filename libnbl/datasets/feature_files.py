@@ -92,9 +92,11 @@ def _from_columns(table: pa.Table, file: Path, chosen: list[str] | None, not_a_f
     if "features" in lists:
         del columns["features"]
         return FeatureFile(_from_lists(lists["features"], file), others=columns)
-    if lists and chosen is None:
-        raise InputError(f"{file} has lists of numbers in {some(list(lists))}; call that column features, or drop it")
     if chosen is None:
+        if lists:
+            raise InputError(
+                f"{file} has lists of numbers in {some(list(lists))}; call that column features, or drop it"
+            )
         aside = [*(table.schema.pandas_metadata or {}).get("index_columns", []), "label", "split", not_a_feature]
         chosen = feature_names({name: column for name, column in columns.items() if name not in aside})
     elif absent := [name for name in chosen if name not in columns]:

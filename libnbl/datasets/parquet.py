@@ -52,8 +52,7 @@ def open_parquet_parts(parts: Mapping[Part, Sequence[Path]], group_column: str |
         parts, lambda files, part: pa.concat_tables(scan_parquet(file, part, group_column) for file in files)
     )
     check_row_count(len(rows), parts["train"][0].parent)
-    splits = [_columns(pq.ParquetFile(file), "split") for file in parts["train"]]
-    if len(parts) == 1 and all(splits):
+    if len(parts) == 1 and all(splits := [_columns(pq.ParquetFile(file), "split") for file in parts["train"]]):
         column = pa.concat_tables(map(pa.table, splits))["split"]
         rows, notes = split_by_column(rows, column, parts["train"][0])
     return Dataset(rows, read_images=read_embedded, notes=notes)

@@ -1,16 +1,13 @@
 """What `nbl predict` reads: an image, a folder of any shape, Parquet images, or a feature table."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from libnbl.datasets.columns import ID_NAME
+from libnbl.datasets.columns import ID_NAME, INDEX_NAME
 from libnbl.datasets.feature_files import FeatureFile, read_feature_file
 from libnbl.datasets.folder import find_images, printable
 from libnbl.datasets.parquet import read_embedded, scan_parquet
 from libnbl.errors import InputError
-
-_INDEX_NAME = re.compile(r"|unnamed.*|.*level_.*|index|idx|row|#", re.IGNORECASE)
 
 
 def named_images(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -30,7 +27,7 @@ def named_images(path: Path) -> Iterator[tuple[str, bytes]]:
 def named_features(path: Path, columns: list[str] | None) -> tuple[list[str], FeatureFile]:
     """Each row's id, from the table's first column that holds one, or its index, or else its number from 0."""
     table = read_feature_file(path, columns)
-    names = sorted(filter(ID_NAME.fullmatch, table.others), key=lambda name: bool(_INDEX_NAME.fullmatch(name)))
+    names = sorted(filter(ID_NAME.fullmatch, table.others), key=lambda name: bool(INDEX_NAME.fullmatch(name)))
     ids = table.others[names[0]] if names else None
     has_ids = ids is not None and ids.null_count == 0
     return list(map(str, ids.to_pylist() if ids and has_ids else range(len(table.features)))), table

@@ -20,11 +20,14 @@ class Centred:
         origin = xp.mean(sample, axis=0)
         variances = xp.mean((sample - origin) ** 2, axis=0)
         self.spread = float(xp.sum(variances))
-        is_near_zero = bool(xp.all(origin**2 <= _MOST_DEVIATIONS_FROM_ZERO**2 * variances))
-        self.stored = features if is_near_zero else features - origin
-        self.offset = xp.ones_like(features[:, 0]) @ self.stored / self.count
-        self.mean = self.offset if is_near_zero else origin + self.offset
-        self.offset = self.offset if is_near_zero else self.mean - origin  # As it was rounded.
+        ones = xp.ones_like(features[:, 0])
+        if xp.all(origin**2 <= _MOST_DEVIATIONS_FROM_ZERO**2 * variances):
+            self.stored = features
+            self.mean = self.offset = ones @ features / self.count
+        else:
+            self.stored = features - origin
+            self.mean = origin + ones @ self.stored / self.count
+            self.offset = self.mean - origin  # As it was rounded.
 
     def take(self, rows: Tensor) -> Tensor:
         taken = self.stored[rows]

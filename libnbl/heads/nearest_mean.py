@@ -15,7 +15,7 @@ class NearestMean(CalibratedHead):
 
     def _member(self, inputs: Floats, codes: Integers, held_out: HeldOut) -> Member:
         def fit(rows: Integers) -> tuple[Floats, Floats]:
-            means, _ = class_moments(inputs[rows], codes[rows], len(self.classes_))
+            means, _ = class_moments(inputs, codes[rows], len(self.classes_), rows)
             return on_cosine_scale(means, -np.vecdot(means, means) / 2, inputs)
 
         return cross_fitted(fit, inputs, held_out)

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -279,8 +279,10 @@ class Execution:
         arguments = (shared, head, features.head_shelf, features.head_keys[label])
         seconds = job.fit_seconds(fits.Fit("", head, features.data.design.sampler.size, 0)) / features.data.folds
         memory = costs.fit_memory(head, features.data, rows, job.width)
-        task = Task(fits.run_final_fit, arguments, saved, lost, seconds=seconds, memory=memory)
-        self.cluster.submit(replace(task, takes_idle_gpu=_repays_a_gpu(head, seconds)))
+        is_large = _repays_a_gpu(head, seconds)
+        self.cluster.submit(
+            Task(fits.run_final_fit, arguments, saved, lost, seconds=seconds, memory=memory, takes_idle_gpu=is_large)
+        )
 
     def _diagnosed(self, job: _Job, outcome: Outcome) -> None:
         job.features.diagnostics = outcome
