@@ -73,10 +73,7 @@ class Sampler:
 
     def draws(self, *seeds: int) -> Array:
         """Give each row a random number that depends on it alone, so a new row disturbs only the subsets it enters."""
-        draws = self.keys
-        for seed in seeds:
-            draws = _scramble(draws ^ _scramble(np.array([seed]).astype(np.uint64)))
-        return draws
+        return seeded_draws(self.keys, *seeds)
 
     def _check_size(self, m: int) -> None:
         rows, classes = len(self.codes), len(self.classes)
@@ -182,6 +179,13 @@ class TagSampler(Sampler):
 
     def _uniform(self, m: int, seed: int) -> Integers:
         return np.sort(np.argsort(self.draws(seed, m))[:m])
+
+
+def seeded_draws(keys: Array, *seeds: int) -> Array:
+    """Turn each 64-bit key into a random number that depends on that key and the seeds alone."""
+    for seed in seeds:
+        keys = _scramble(keys ^ _scramble(np.array([seed]).astype(np.uint64)))
+    return keys
 
 
 def _scramble(values: Array) -> Array:
