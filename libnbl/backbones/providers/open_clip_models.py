@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from libnbl.backbones.backbone import NetworkBackbone
+from libnbl.backbones.outputs import Output
 from libnbl.backbones.preprocessing import CLIP, Preprocessing, normalisation_of
+from libnbl.backbones.providers.open_clip_text import OpenClipText
 from libnbl.backbones.providers.provider import Provider, as_json, common_fields
 from libnbl.backbones.providers.repository import Repository, locate_folder
 from libnbl.backbones.spec import BackboneSpec
@@ -26,9 +28,19 @@ _EMPTY_TEXT_TOWER = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 
 
 @dataclass(frozen=True, kw_only=True)
 class OpenClipBackbone(NetworkBackbone):
-    """Its own feature is that of `encode_image`. `arguments` holds the image tower's configuration."""
+    """Its own feature is that of `encode_image`. `arguments` holds the image tower's configuration.
+
+    `text_config` and `folder` are for the text tower, and are no part of the features' identity.
+    """
 
     family: ClassVar[str] = "open_clip"
+
+    text_config: str = "{}"
+    folder: str | None = None
+
+    def text_tower(self, output: str = "") -> OpenClipText | None:
+        is_shared = self.selected[self.outputs.index(output)].identity() == Output().identity()
+        return OpenClipText(self, self.text_config, self.folder) if is_shared and self.text_config != "{}" else None
 
     def build(self) -> "Layers":
         import open_clip
@@ -78,7 +90,10 @@ def _resolve(model: str, spec: BackboneSpec) -> OpenClipBackbone:
     )
     quick_gelu = bool(spec.arguments.get("force_quick_gelu") or config.get("quick_gelu") or card.get("quick_gelu"))
     tower = {"embed_dim": config["embed_dim"], "vision_cfg": config["vision_cfg"], "quick_gelu": quick_gelu}
-    fields = common_fields(spec, source, native)
+    fields = common_fields(spec, source, native) | {
+        "text_config": as_json(config.get("text_cfg") or {}),
+        "folder": repository.name if repository and repository.is_folder else None,
+    }
     return OpenClipBackbone(architecture="the image tower", arguments=as_json(tower), **fields)
 
 
