@@ -82,7 +82,9 @@ class OpenClipText:
         config = json.loads(self.config) | {"output_tokens": False}
         if config.get("hf_model_name") or config.get("tokenizer_type"):
             raise InputError("its text tower or tokenizer is not open_clip's own, and could name code to run")
-        model = CustomTextCLIP(**json.loads(self.backbone.arguments) | {"vision_cfg": _EMPTY_IMAGE_TOWER}, text_cfg=config)
+        model = CustomTextCLIP(
+            **json.loads(self.backbone.arguments) | {"vision_cfg": _EMPTY_IMAGE_TOWER}, text_cfg=config
+        )
         del model.visual
         load_weights(model, self.backbone, renamed)
         return model.eval().requires_grad_(False)
