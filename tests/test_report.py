@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_score, recall_score
-from support import digit_folder, require, run
+from support import digit_folder, require, run, run_on
 
 import libnbl
 from libnbl import papers
@@ -19,6 +19,7 @@ from libnbl.api import redraw_report
 from libnbl.config.keys import StudyKeys
 from libnbl.errors import printable
 from libnbl.papers.simulation import Search
+from libnbl.report.acceptance import acceptance_section
 from libnbl.report.classes import classes_section
 from libnbl.report.names import Names
 from libnbl.report.page import Report
@@ -244,3 +245,22 @@ def test_names_stay_text_in_a_real_browser(results, tmp_path):
     assert not {"script", "img"} & page.tags
     assert all(name in page.text for name in [*NAMES, *CLASSES[:2], r"red\x1b[31m", "Backbones, best first"])
     assert "\x1b" not in page.text
+
+
+def test_the_page_gives_the_share_that_predict_accepts_or_why_there_is_none(results, tmp_path):
+    names, (dataset,) = Names(results.record), results.record.datasets
+    (table,) = acceptance_section(results, names, dataset).tables
+    assert table.rows[0][0] in text_of(results)
+    assert table.rows[-1][1] == "none"  # 91 labels cannot show 99 %.
+    assert table.bars[0] > 0.5
+    for (option, _), share in zip(table.rows, table.bars, strict=True):
+        predicted = results.probe().predict(results.features(), accuracy=float(option.split()[1]))
+        assert np.mean(predicted["accepted"]) == pytest.approx(share, abs=0.1)
+
+    without_heads = acceptance_section(replace(results, folder=tmp_path), names, dataset)
+    assert not without_heads.tables
+    assert re.search(r"cannot be said: heads/\S+ is missing", without_heads.sentences[0])
+
+    noise = np.random.default_rng(0).normal(size=(60, 3))
+    guessing = run_on(tmp_path / "noise", {"all": {"X": noise, "y": np.arange(60) % 3}})
+    assert "will accept none of the rows, because the held-out labels" in text_of(guessing)

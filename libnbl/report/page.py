@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from libnbl.errors import printable
+from libnbl.report.acceptance import acceptance_section
 from libnbl.report.answer import answer
 from libnbl.report.classes import classes_section
 from libnbl.report.comparison import backbone_ranking, comparison, error_tables
@@ -43,6 +44,7 @@ class Report:
             parts = [
                 _BY_LABEL.get(results.record.datasets[dataset].target, classes_section),
                 galleries_section,
+                acceptance_section,
                 data_notes,
                 comparison,
             ]
