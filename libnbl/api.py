@@ -54,7 +54,7 @@ def run(
     Parameters
     ----------
     study : Study, path or str, optional
-        A study, a study file, or one of the presets demo, paper and simulation. With none, give `dataset`.
+        A study, a study file, or one of the presets demo, survey, paper and simulation. With none, give `dataset`.
     dataset, backbone : str or list, optional
         These replace the study's datasets and backbones.
     set : dict, or list of "KEY=VALUE", optional

@@ -19,7 +19,7 @@ os.environ.update(QUIET, AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEME
 
 SLOW_FILES = re.compile(
     "test_(api|biased_labels|chain_studies|copies_in_studies|downloads|golden_features|gpu_path|image_studies"
-    "|packaging|predict|providers|released|run|simulation|tracking|tracking_server)"
+    "|packaging|predict|providers|released|run|shortlist|simulation|tracking|tracking_server)"
 )
 
 

@@ -102,6 +102,9 @@ def test_backbones_are_ranked_across_datasets_with_ties_marked():
     assert (ranks["c"], next(iter(ranks))) == (3, "a")
     assert not by_dataset["x"]["b"].ties_first
     assert by_dataset["y"]["a"].ties_first or by_dataset["y"]["b"].ties_first
+    # A backbone that a shortlist dropped on two datasets must not come first by winning the third.
+    curves = {"x": backbones(a=0, b=0.1), "y": backbones(a=0, b=0.1), "z": backbones(c=0, a=0.1)}
+    assert rank_backbones(curves)[0] == pytest.approx({"a": 4 / 3, "b": 7 / 3, "c": 7 / 3})
 
 
 def test_growth_is_a_regression_in_logs_without_unfinished_dimensions():

@@ -62,6 +62,15 @@ class Scoring:
         # Satterthwaite's degrees of freedom. They are one less than the units if those are equal, and fewer if not.
         self.freedom = max(1.0, self.unit_factor**2 / float(np.sum(shares**4)) - 1)
 
+    @classmethod
+    def of(cls, units: Array, answers: Array, *, is_balanced: bool, is_cross_validated: bool) -> "Scoring":
+        """Score rows that have these right `answers`, (rows, questions). Each answer belongs to its row's unit."""
+        rows, width = answers.shape
+        questions = np.tile(np.arange(width), rows)
+        classes = answers.ravel() * width + questions if is_balanced else None
+        several = questions if width > 1 else None
+        return cls(units.repeat(width), classes, questions=several, is_cross_validated=is_cross_validated)
+
 
 @dataclass(frozen=True)
 class Errors:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from libnbl.analysis.curves import Curve, Curves
 from libnbl.analysis.intervals import Errors, Estimate
+from libnbl.curves.fitting import NO_BACKBONE
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,21 @@ def standings(backbones: dict[str, dict[str, Curve]]) -> dict[str, Standing]:
 
 
 def rank_backbones(curves: Curves) -> tuple[dict[str, float], dict[str, dict[str, Standing]]]:
-    """Give each backbone's mean rank, best first, and its standing on each dataset that has several backbones."""
-    by_dataset = {dataset: found for dataset, backbones in curves.items() if len(found := standings(backbones)) > 1}
-    by_backbone: dict[str, list[Standing]] = {}
-    for found in by_dataset.values():
-        for name, standing in found.items():
-            by_backbone.setdefault(name, []).append(standing)
-    ranks = {name: fmean(standing.rank for standing in held) for name, held in by_backbone.items()}
-    order = sorted(ranks, key=lambda name: (ranks[name], fmean(standing.error.value for standing in by_backbone[name])))
-    return {name: ranks[name] for name in order}, by_dataset
+    """Give each backbone's mean rank, best first, and its standing on each dataset of images.
+
+    The backbones that have no results on a dataset, as when its shortlist dropped them, share the places after the
+    others there. With a single backbone in all, there is nothing to rank.
+    """
+    by_dataset = {
+        dataset: found for dataset, each in curves.items() if NO_BACKBONE not in each and (found := standings(each))
+    }
+    names = list(dict.fromkeys(name for found in by_dataset.values() for name in found))
+    if len(names) < 2:
+        return {}, {}
+    held = by_dataset.values()
+    ranks = {
+        name: fmean(found[name].rank if name in found else (len(found) + 1 + len(names)) / 2 for found in held)
+        for name in names
+    }
+    names.sort(key=lambda name: (ranks[name], fmean(found[name].error.value for found in held if name in found)))
+    return {name: ranks[name] for name in names}, by_dataset

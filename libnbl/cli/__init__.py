@@ -19,7 +19,7 @@ from libnbl.errors import InputError, printable, some, without_secrets
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
 _Repeated = Annotated[Sequence[str], Parameter(negative=(), show_default=False, json_list=False)]
 _Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
-_StudyName = Annotated[str | None, Parameter(help="A TOML file, or one of demo, paper and simulation.")]
+_StudyName = Annotated[str | None, Parameter(help="A TOML file, or one of demo, survey, paper and simulation.")]
 
 app = App(name="nbl", help="Linear-probe learning curves: which backbone, which classifier, how many labels.")
 

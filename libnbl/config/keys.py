@@ -119,6 +119,7 @@ class StudyKeys(Model):
     sizes: Counts | None = None
     shots: Counts | None = None
     seeds: Count = Field(5, le=MAX_SEEDS)
+    shortlist: Count | None = None
     bounds: bool = False
     sampling: Sampling = Field(default_factory=lambda given: "uniform" if given.get("bounds") else "stratified")
     preprocessing: PreprocessingName = "auto"

@@ -1,6 +1,7 @@
 """What to compute: a study that is whole and valid once it is built."""
 
 from collections import Counter
+from math import inf
 from typing import Any, Self
 
 from pydantic import ValidationError, ValidationInfo, field_validator, model_validator
@@ -35,6 +36,8 @@ class Study(StudyKeys):
         The numbers of labels to try, in all or per class. The default runs from one label per class to all rows.
     seeds : int, default=5
         The number of subsets drawn at each size.
+    shortlist : int, optional
+        How many backbones get the full study on each dataset. The others are dropped after a sample of the images.
     metric : "auto", "error" or "balanced_error", default="auto"
         What ranks, chooses and is forecast. "auto" takes the balanced error when the classes are very unequal.
     name : str, optional
@@ -77,6 +80,18 @@ class Study(StudyKeys):
     @classmethod
     def _hold_out_for_bounds(cls, evaluation: str, info: ValidationInfo) -> str:
         return "holdout" if evaluation == "auto" and info.data.get("bounds") else evaluation
+
+    @field_validator("evaluation")
+    @classmethod
+    def _hold_out_for_shortlist(cls, evaluation: str, info: ValidationInfo) -> str:
+        if len(info.data.get("backbones", ())) <= (info.data.get("shortlist") or inf):
+            return evaluation
+        if evaluation == "cross-validation":
+            raise InputError(
+                "cross-validation would score the rows that chose the shortlist, and so flatter the error; "
+                "leave evaluation at auto, or leave out shortlist"
+            )
+        return "holdout"
 
     @field_validator("metric")
     @classmethod

@@ -162,6 +162,7 @@ def _record(plan: Plan, tables: list[str]) -> Record:
         datasets={label: _dataset_record(data, *plan.metrics[label]) for label, data in plan.datasets.items()},
         backbones={each.label: each.recipe["identity"] for each, _ in plan.agendas if each.recipe},
         missing_backbones=plan.missing,
+        dropped_backbones=plan.dropped,
         feature_sets=[feature_set_record(feature_set) for feature_set, _ in plan.agendas],
         saved_heads=[],
         unsaved_heads=[

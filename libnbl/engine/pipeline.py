@@ -23,6 +23,7 @@ from libnbl.engine import copies
 from libnbl.engine import extraction as bodies
 from libnbl.engine.executor import Allocation, Capacity, Executor, Handle, Task, WorkerLost
 from libnbl.engine.feature_set import FeatureSet
+from libnbl.engine.narrowing import narrow
 from libnbl.engine.plan import Job, Plan
 from libnbl.engine.preflight import check_nodes
 from libnbl.engine.progress import Progress
@@ -82,7 +83,7 @@ class Pipeline:
         capacity = await self._capacity()
         seconds = self.plan.seconds_left(capacity.slots(True), capacity.slots(False))
         self.progress.say(f"Estimated time: about {_duration(seconds)} {self.executor.describe(capacity)}")
-        jobs = [self._run_job(job, stage) for stage, job in enumerate(self.plan.jobs)]
+        jobs = map(self._run_dataset, self.plan.datasets)
         await _gather([*map(self._find_copies, self._is_split), *jobs, self._run_agenda(self.plan.general)])
         await self._capacity()
 
@@ -155,6 +156,16 @@ class Pipeline:
             calls += [self.executor.run(warm_up) for _ in range(slots - len(calls))]
         await _gather(calls)
 
+    async def _run_dataset(self, label: str) -> None:
+        async def extract(extractions: Sequence[Extraction]) -> None:
+            await _gather(self._extract_missing(each, stage) for stage, each in enumerate(extractions))
+
+        if label in self.plan.shortlists_left:
+            if label in self._is_split:  # The sample must have no test row.
+                await self._is_split[label].wait()
+            await narrow(self.plan, label, extract, self._run_agenda, self.progress)
+        await _gather(self._run_job(job, stage) for stage, job in enumerate(self.plan.jobs) if job.dataset == label)
+
     async def _run_job(self, job: Job, stage: int, repairs: int = 0) -> None:
         if job.extraction:
             await self._extract(job, job.extraction, stage)
@@ -174,22 +185,25 @@ class Pipeline:
             await self._run_job(job, stage, repairs + 1)
 
     async def _extract(self, job: Job, extraction: Extraction, stage: int) -> None:
+        await self._extract_missing(extraction, stage)
+        extraction.read_cache(self.plan.datasets[job.dataset])
+        if job.images_left:  # They cannot be read.
+            self.plan.prepare_dataset(job.dataset, extraction.data.survey)
+            extraction.read_cache(self.plan.datasets[job.dataset])
+        self.plan.list_work(job)
+
+    async def _extract_missing(self, extraction: Extraction, stage: int) -> None:
         async def extract(rows: Any) -> None:
             # Taken and not sliced, since a slice would be pickled whole.
             arguments = (extraction.shard(extraction.missing.take(rows)), extraction.precision)
             await self.executor.run(_network_task(extraction, bodies.extract, arguments, stage))
             self.progress.advance("Extracting", len(rows))
 
-        self.progress.expect("Extracting", job.images_left)
+        self.progress.expect("Extracting", len(extraction.missing))
         capacity, is_network = await self._capacity(), extraction.backbone.is_network
         least = _LEAST_IMAGES_ON_A_GPU if is_network and capacity.gpus else _LEAST_IMAGES
-        cut = shards(job.images_left, extraction.seconds_per_image, capacity.slots(is_network), least)
+        cut = shards(len(extraction.missing), extraction.seconds_per_image, capacity.slots(is_network), least)
         await _gather(map(extract, cut))
-        extraction.read_cache(self.plan.datasets[job.dataset])
-        if job.images_left:  # They cannot be read.
-            self.plan.prepare_dataset(job.dataset, extraction.data.survey)
-            extraction.read_cache(self.plan.datasets[job.dataset])
-        self.plan.list_work(job)
 
     @asynccontextmanager
     async def _shared(self, feature_set: FeatureSet) -> AsyncIterator[Handle]:

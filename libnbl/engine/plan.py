@@ -22,6 +22,7 @@ from libnbl.engine.copies import CopySearch
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.progress import Progress
+from libnbl.engine.shortlist import Shortlist
 from libnbl.engine.sources import Extraction, ready_output
 from libnbl.engine.splits import SPLITS, earlier_sides
 from libnbl.engine.survey import Survey, survey
@@ -30,7 +31,7 @@ from libnbl.errors import InputError
 from libnbl.files import RECORD
 from libnbl.heads.head import Head
 from libnbl.results.folder import ADVICE, REPORT, OutputFolder
-from libnbl.results.record import Record
+from libnbl.results.record import DroppedBackbone, Record
 
 MAX_FITS = 1_000_000
 _USUAL_WIDTH = 1024
@@ -56,6 +57,9 @@ class Plan:
     ----------
     table : pyarrow.Table
         For each dataset and backbone, the numbers of images and of fits that are cached and that are left.
+        Until a shortlist is chosen, a backbone's row has what the full study of it would take.
+    dropped : list of DroppedBackbone
+        The backbones that a shortlist has dropped so far, each with the size of its sample and its margin.
     notes : dict of str to list of str
         For each dataset, how it was read and split, and what was left out.
     to_download : dict of str to str
@@ -80,6 +84,7 @@ class Plan:
         self.datasets: dict[str, PreparedDataset] = {}
         self.metrics: dict[str, tuple[Metric, str]] = {}
         self.copy_searches: dict[str, CopySearch] = {}
+        self.shortlists: dict[str, Shortlist] = {}
         self.jobs: list[Job] = []
         self.general = Agenda(())
         self.missing: dict[str, str] = {}
@@ -98,12 +103,20 @@ class Plan:
         return {label: search for label, search in self.copy_searches.items() if search.links is None}
 
     @property
+    def shortlists_left(self) -> dict[str, Shortlist]:
+        return {label: shortlist for label, shortlist in self.shortlists.items() if not shortlist.is_decided}
+
+    @property
+    def dropped(self) -> list[DroppedBackbone]:
+        return [each for shortlist in self.shortlists.values() for each in shortlist.dropped]
+
+    @property
     def has_images_for_a_network(self) -> bool:
         return any(job.extraction.backbone.is_network for job in self.jobs if job.extraction and job.images_left)
 
     @property
     def has_work(self) -> bool:
-        if self.searches_left:
+        if self.searches_left or self.shortlists_left:
             return True
         agendas = [self.general, *(agenda for _, agenda in self.agendas)]
         return any(job.images_left for job in self.jobs) or any(agenda.unfinished() for agenda in agendas)
@@ -111,7 +124,7 @@ class Plan:
     @property
     def table(self) -> pa.Table:
         rows = []
-        for job in self.jobs:
+        for job in filter(self._chance, self.jobs):
             for feature_set, agenda in job.agendas:
                 images = len(feature_set.data.rows["id"].unique()) if job.extraction else 0
                 fits, left = (
@@ -123,14 +136,31 @@ class Plan:
 
     def seconds_left(self, extractors: int = 1, workers: int = 1) -> float:
         """Estimate the time that the rest will take, with this many tasks of each kind at once."""
-        extracting = sum(job.images_left * job.extraction.seconds_per_image for job in self.jobs if job.extraction)
-        working = sum(work.cost(None, 0).seconds for work in self.general.to_run())
-        for feature_set, agenda in self.agendas:
-            if left := agenda.to_run():
-                width = feature_set.features.width or _USUAL_WIDTH
-                working += sum(work.cost(feature_set.data.design, width).seconds for work in left)
+        extracting, working = 0.0, sum(work.cost(None, 0).seconds for work in self.general.to_run())
+        for job in self.jobs:
+            chance = self._chance(job)
+            extracting += chance * job.images_left * job.extraction.seconds_per_image if job.extraction else 0
+            for feature_set, agenda in job.agendas:
+                if left := agenda.to_run():
+                    width = feature_set.features.width or _USUAL_WIDTH
+                    working += chance * sum(work.cost(feature_set.data.design, width).seconds for work in left)
         searching = sum(search.seconds_left(workers) for search in self.copy_searches.values())
         return searching + extracting / extractors + working / workers
+
+    def _chance(self, job: Job) -> float:
+        """Give the share of a job that is likely to be run. It is 0 only if a shortlist has dropped its backbone."""
+        shortlist = self.shortlists.get(job.dataset)
+        return shortlist.expected_share(job.extraction.spec.label) if shortlist and job.extraction else 1.0
+
+    def read_shortlist(self, dataset: str) -> None:
+        """Take a dataset's shortlist as far as the cache allows. Once it is chosen, only its jobs are left."""
+        shortlist, data = self.shortlists[dataset], self.datasets[dataset]
+        with _naming(dataset):
+            shortlist.read_cache(data, self.metrics[dataset][0])
+        if shortlist.is_decided:
+            self.jobs = [job for job in self.jobs if job.dataset != dataset or self._chance(job)]
+            for label in shortlist.remaining:
+                shortlist.extractions[label].read_cache(data)
 
     def list_work(self, job: Job) -> None:
         """List the job's feature sets and their work. That must be done again once its images are extracted."""
@@ -205,6 +235,13 @@ def make_plan(
                     resolved[name] = resolve_backbone(settled, name)
                 extraction = Extraction(data, settled, name, resolved[name], study.precision, plan.cache)
                 plan.jobs.append(Job(label, extraction))
+    for label in plan.datasets:
+        rivals = {
+            job.extraction.spec.label: job.extraction for job in plan.jobs if job.extraction and job.dataset == label
+        }
+        if study.shortlist and study.shortlist < len(rivals):
+            plan.shortlists[label] = Shortlist(rivals, study.shortlist, plan.cache)
+            plan.read_shortlist(label)
     for job in plan.jobs:
         plan.list_work(job)
     plan.general = Agenda(work for kind in kinds for work in kind.for_study(study, plan.cache))

@@ -13,8 +13,9 @@ from libnbl.errors import some
 from libnbl.heads.descriptions import describe_head
 from libnbl.report.charts import Figure
 from libnbl.report.comparison import curve_figures
-from libnbl.report.formats import in_percent, rounded
+from libnbl.report.formats import in_percent, percent, rounded
 from libnbl.report.names import Names
+from libnbl.results.advice import DatasetAdvice
 from libnbl.results.assessment import Assessment
 from libnbl.results.results import Results
 
@@ -80,9 +81,10 @@ def answer(results: Results, names: Names, dataset: str) -> Answer:
         findings.append(_why_this_metric(found))
     if found.ties:
         findings.append(f"The choice is tied, within noise, with {some([names.pair(pair) for pair in found.ties], 3)}.")
+    (advice,) = (each for each in results.advice.datasets if each.dataset == dataset)
+    findings += _cheapest(results, names, advice)
     if found.estimate:
         findings += [*_forecast(found, unit), *_target(found, unit, results.record.study.target_error)]
-    (advice,) = (each for each in results.advice.datasets if each.dataset == dataset)
     return Answer(
         _headline(found, names, dataset),
         [*_warnings(found, names.row_noun(dataset)), *filter(None, [advice.note])],
@@ -151,6 +153,23 @@ def _expectation(found: Assessment, unit: str, rows: str) -> Iterator[str]:
         yield (
             f"That leaves out the test {rows} that have a copy, or others of their group, in training: {left_out:,}. "
             f"With them, as in results.parquet, it reads {100 * found.error_on_all_rows.value:.1f} %."
+        )
+
+
+def _cheapest(results: Results, names: Names, advice: DatasetAdvice) -> Iterator[str]:
+    """Name the cheapest backbone that ties with the chosen one, if the study has several."""
+    found, costs = results.assessments[advice.dataset], results.record.costs_on(advice.dataset)
+    if len(costs) < 2 or not advice.cheapest_backbone or not advice.cheapest_head:
+        return
+    pair = (advice.cheapest_backbone, advice.cheapest_head)
+    cheap, chosen = (f"{rounded(1000 * costs[name].seconds_per_image, 2)} ms" for name in (pair[0], advice.backbone))
+    if pair == found.chosen:
+        yield f"No cheaper backbone with the full study ties with {names.backbone(pair[0])}, at {chosen} an image."
+    else:
+        yield (
+            f"The cheapest backbone that ties with it is {names.backbone(pair[0])}, with the head {pair[1]}: "
+            f"{cheap} an image against {chosen}, for {percent(found.rankings[found.m][pair].behind)} points more "
+            f"{METRIC_NAMES[found.metric]}."
         )
 
 

@@ -85,11 +85,7 @@ def error_tables(results: Results, names: Names, dataset: str) -> Iterator[Grid]
     steps = (round(step * (len(by_size) - 1) / (_SIZES_IN_SUMMARY - 1)) for step in range(_SIZES_IN_SUMMARY))
     sizes = sorted({list(by_size)[step] for step in steps})
     pairs = dict.fromkeys([*results.ranking(dataset), *(pair for entries in by_size.values() for pair in entries)])
-    costs = {
-        each.backbone: rounded(1000 * each.cost.seconds_per_image, 2)
-        for each in results.record.feature_sets
-        if each.cost and each.dataset == dataset
-    }
+    costs = {name: rounded(1000 * cost.seconds_per_image, 2) for name, cost in results.record.costs_on(dataset).items()}
 
     def cell(entry: RankEntry | None) -> str:
         return f"{'* ' * entry.is_tied}{100 * entry.error.value:.1f}" if entry else BLANK
@@ -161,7 +157,7 @@ def backbone_ranking(results: Results, names: Names) -> Section:
     level = [
         names.backbone(name)
         for name in list(ranks)[1:]
-        if all(held[name].ties_first or held[name].rank == 1 for held in by_dataset.values() if name in held)
+        if all(name in held and (held[name].ties_first or held[name].rank == 1) for held in by_dataset.values())
     ]
     tied = f" The lead over {some(level, 3)} is within noise." if level else ""
     sentence = f"Over all sizes, heads and datasets, the backbone {first} ranks first, then {some(others, 3)}.{tied}"
@@ -171,5 +167,6 @@ def backbone_ranking(results: Results, names: Names) -> Section:
     ]
     header = [f"{names.dataset(label)}: {_metric(results, label).lower()}" for label in by_dataset]
     note = "Errors are averaged over all heads and sizes. ≈ marks a backbone within noise of that dataset's first."
+    note += " A backbone with no results on a dataset ranks after the others there." * any(BLANK in row for row in rows)
     table = Grid("", ["backbone", "mean rank", *header], rows, 1, note)
     return Section("Backbones, best first", [sentence], [table])

@@ -32,9 +32,7 @@ def method(results: Results, names: Names) -> Section:
     if stopped := pc.sum(pc.invert(results.table["converged"]), min_count=0).as_py():
         sentences.append(f"Fits that stopped before converging, and are counted as they stood: {stopped:,}.")
     renamed = [[names.dataset(label), label] for label in record.datasets]
-    renamed += [
-        [names.backbone(label), label] for label in dict.fromkeys(each.backbone for each in record.feature_sets)
-    ]
+    renamed += [[names.backbone(label), label] for label in record.tried_backbones]
     rows = [[short, label] for short, label in renamed if short != label]
     table = Grid("Full names", ["on this page", "in commands and tables"], rows, 2)
     return Section("Method", sentences, [table] if rows else [])

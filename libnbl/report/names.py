@@ -19,7 +19,7 @@ class Names:
         self._record, study = record, record.study
         chosen = {spec.label for spec in study.backbones if not spec.name.endswith(PurePosixPath(spec.label).name)}
         paths = [spec.label for spec in study.datasets if spec.name.endswith(_last_part(spec.label))]
-        backbones = dict.fromkeys(each.backbone for each in record.feature_sets if each.backbone not in chosen)
+        backbones = [label for label in record.tried_backbones if label not in chosen]
         self._datasets = _shortened(paths, record.datasets, _last_part)
         self._backbones = _shortened(backbones, chosen, _last_part) | _shortened(backbones, chosen, _model_name)
 

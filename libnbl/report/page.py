@@ -17,6 +17,7 @@ from libnbl.report.image_files import write_image_files
 from libnbl.report.method import data_notes, method
 from libnbl.report.names import Names
 from libnbl.report.section import Section
+from libnbl.report.shortlist import shortlist_section
 from libnbl.report.tags import tags_section
 from libnbl.report.terminal import Display
 from libnbl.report.thumbnails import read_thumbnails
@@ -47,6 +48,7 @@ class Report:
                 acceptance_section,
                 data_notes,
                 comparison,
+                shortlist_section,
             ]
             sections += [
                 part(results, names, dataset) for part in (parts if dataset in results.curves else [data_notes])
@@ -101,6 +103,8 @@ class Report:
     def show(self, display: Display) -> None:
         """Print the best few pairs, the answer, and the findings of the extra sections that are not folded."""
         for dataset in self._results.curves:
+            for table in shortlist_section(self._results, self._names, dataset).tables:
+                display.grid(table)
             for table in error_tables(self._results, self._names, dataset):
                 more = f" The report has all {len(table.rows):,} rows." * (len(table.rows) > _ROWS_IN_TERMINAL)
                 display.grid(replace(table, rows=table.rows[:_ROWS_IN_TERMINAL], note=table.note + more))

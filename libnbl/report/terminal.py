@@ -12,6 +12,7 @@ from rich.table import Column, Table
 
 from libnbl.engine.plan import Plan
 from libnbl.engine.progress import Progress
+from libnbl.engine.shortlist import Shortlist
 from libnbl.errors import printable, some
 from libnbl.report.section import Grid
 
@@ -65,6 +66,8 @@ class Display(Progress):
             )
             for note in data.notes:
                 self.say(f"  {note}")
+            if shortlist := plan.shortlists.get(label):
+                self._shortlist(shortlist)
         if len(table := plan.table):
             rows = [
                 [cell if isinstance(cell, str) else f"{cell:,}" for cell in row.values()] for row in table.to_pylist()
@@ -75,6 +78,16 @@ class Display(Progress):
             self.say(f"{activity}: {count - left[activity]} cached, {left[activity]} left")
         if not plan.has_work and not plan.to_download:
             self.say("Nothing to compute.")
+
+    def _shortlist(self, shortlist: Shortlist) -> None:
+        for each in shortlist.dropped:
+            self.say(f"  {each.describe()}")
+        if not shortlist.is_decided:
+            sample = f"{shortlist.round.size:,} training images" if shortlist.round else "a sample"
+            self.say(
+                f"  The shortlist has room for {shortlist.length} of the {len(shortlist.remaining)} backbones below, "
+                f"which are compared on {sample} next. The others will skip the rest of their images and fits."
+            )
 
     @contextmanager
     def bars(self) -> Iterator[None]:

@@ -1,10 +1,11 @@
 """`advice.json`: for each dataset, the backbone and head to use, and the error to expect."""
 
+from collections.abc import Mapping
 from typing import Self
 
 from libnbl.errors import some
 from libnbl.results.assessment import Assessment
-from libnbl.results.record import Entry, HeadRecord
+from libnbl.results.record import Entry, ExtractionCost, HeadRecord
 
 
 class DatasetAdvice(Entry):
@@ -14,6 +15,8 @@ class DatasetAdvice(Entry):
     `beats_baseline` says whether the whole interval is below it, and `withheld` gives the cause of a missing estimate.
     `predict` uses `saved_backbone` with `saved_head`. If the chosen head was not `saved`, the `note` says why.
     It also names any classes of which the error says nothing.
+    `cheapest_backbone` takes the least time for an image, of the chosen one and those tied with it, and `cheapest_head`
+    is its best head. They are None for ready features.
     """
 
     dataset: str
@@ -31,9 +34,18 @@ class DatasetAdvice(Entry):
     saved_backbone: str | None = None
     saved_head: str | None = None
     note: str | None = None
+    cheapest_backbone: str | None = None
+    cheapest_head: str | None = None
 
     @classmethod
-    def of(cls, dataset: str, assessment: Assessment, used: HeadRecord | None = None, note: str | None = None) -> Self:
+    def of(
+        cls,
+        dataset: str,
+        assessment: Assessment,
+        used: HeadRecord | None = None,
+        note: str | None = None,
+        costs: Mapping[str, ExtractionCost] | None = None,
+    ) -> Self:
         backbone, head = assessment.chosen
         estimate = vars(assessment.estimate) if assessment.estimate else dict.fromkeys(("value", "low", "high"))
         shared = {name: getattr(assessment, name) for name in ("metric", "m", "baseline", "beats_baseline", "withheld")}
@@ -41,6 +53,13 @@ class DatasetAdvice(Entry):
             note = f"{note or ''} No row was scored of the classes {some(assessment.unscored_classes)}.".strip()
         shared |= {"saved_backbone": used and used.backbone, "saved_head": used and used.head, "note": note}
         shared["saved"] = used is not None and (used.backbone, used.head, used.is_earlier) == (backbone, head, False)
+        if costs and backbone in costs:
+            # Times from different devices say nothing about the backbones.
+            seconds = {
+                name: cost.seconds_per_image for name, cost in costs.items() if cost.device == costs[backbone].device
+            }
+            pairs = (pair for pair in (assessment.chosen, *assessment.ties) if pair[0] in seconds)
+            shared["cheapest_backbone"], shared["cheapest_head"] = min(pairs, key=lambda pair: seconds[pair[0]])
         return cls(dataset=dataset, backbone=backbone, head=head, **estimate, **shared)
 
 

@@ -128,15 +128,9 @@ def assess(data: DatasetRecord, correctness: pa.Table, rows: pa.Table | None) ->
         withheld = withheld or "too few test rows have neither a copy nor their group among the training rows"
 
     def curves_on(kept: Flags) -> DatasetCurves:
-        # Each of a row's answers has its own bit, and all belong to the row's unit.
-        width = labels.shape[1]
-        questions = np.tile(np.arange(width), np.count_nonzero(kept))
-        classes = labels[kept].ravel() * width + questions if data.metric == "balanced_error" else None
-        questions_if_several = questions if width > 1 else None
-        scoring = Scoring(
-            units[kept].repeat(width), classes, questions=questions_if_several, is_cross_validated=data.folds > 1
-        )
-        return curves_of(correctness, scoring, kept.repeat(width))
+        is_balanced = data.metric == "balanced_error"
+        scoring = Scoring.of(units[kept], labels[kept], is_balanced=is_balanced, is_cross_validated=data.folds > 1)
+        return curves_of(correctness, scoring, kept.repeat(labels.shape[1]))  # Each answer has its own bit.
 
     if not (curves := curves_on(is_used)):
         return None

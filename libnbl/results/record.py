@@ -91,6 +91,33 @@ class UnsavableHead(Entry):
     reason: str
 
 
+class DroppedBackbone(Entry):
+    """A backbone that the shortlist dropped, after a sample of this many `images`.
+
+    Its `error` there, in the dataset's metric, was `margin` above that of the `leader`. The margin's 95 % interval runs
+    from `low` to `high`. If that holds zero, the backbone was dropped only for lack of room.
+    """
+
+    dataset: str
+    backbone: str
+    images: int
+    error: float
+    leader: str
+    margin: float
+    low: float
+    high: float
+
+    @property
+    def is_behind(self) -> bool:
+        return self.low > 0
+
+    def describe(self) -> str:
+        """Say in one sentence when and why it was dropped."""
+        margin = f"{100 * self.margin:.1f} points ({100 * self.low:.1f} to {100 * self.high:.1f}) behind {self.leader}"
+        room = "" if self.is_behind else ", which is within noise, but there is no room for it"
+        return f"{self.backbone} is dropped after {self.images:,} images: it is {margin}{room}."
+
+
 class Record(Entry):
     """`tables` names the Parquet files beside it, and `cache` is None for the folder's own. Work may add other keys."""
 
@@ -101,6 +128,7 @@ class Record(Entry):
     datasets: dict[str, DatasetRecord]
     backbones: dict[str, dict[str, Any]]
     missing_backbones: dict[str, str]
+    dropped_backbones: list[DroppedBackbone] = []
     feature_sets: list[FeatureSetRecord]
     saved_heads: list[HeadRecord]
     unsaved_heads: list[UnsavedHead]
@@ -109,6 +137,20 @@ class Record(Entry):
     cache: str | None = None
     versions: dict[str, str]
     hardware: dict[str, Any]
+
+    @property
+    def tried_backbones(self) -> list[str]:
+        """The label of every backbone that has results, and of those that a shortlist dropped."""
+        studied = [each.backbone for each in self.feature_sets]
+        return list(dict.fromkeys([*studied, *(each.backbone for each in self.dropped_backbones)]))
+
+    def costs_on(self, dataset: str) -> dict[str, ExtractionCost]:
+        """Give the time that each backbone took for an image of this dataset, where that was recorded."""
+        return {each.backbone: each.cost for each in self.feature_sets if each.cost and each.dataset == dataset}
+
+    def dropped_from(self, dataset: str) -> list[DroppedBackbone]:
+        """List the backbones that the shortlist dropped on this dataset, the first to go first."""
+        return [each for each in self.dropped_backbones if each.dataset == dataset]
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -120,9 +120,8 @@ class Results:
         datasets = []
         for dataset, assessment in self.assessments.items():
             used = _best(head for head in self.record.saved_heads if head.dataset == dataset)
-            datasets.append(
-                DatasetAdvice.of(dataset, assessment, used, self._substitution(dataset, assessment.chosen, used))
-            )
+            note = self._substitution(dataset, assessment.chosen, used)
+            datasets.append(DatasetAdvice.of(dataset, assessment, used, note, self.record.costs_on(dataset)))
         return Advice(format=FORMAT_VERSION, datasets=datasets)
 
     def _substitution(self, dataset: str, wanted: Candidate, used: HeadRecord | None) -> str | None:
