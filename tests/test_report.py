@@ -262,5 +262,5 @@ def test_the_page_gives_the_share_that_predict_accepts_or_why_there_is_none(resu
     assert re.search(r"cannot be said: heads/\S+ is missing", without_heads.sentences[0])
 
     noise = np.random.default_rng(0).normal(size=(60, 3))
-    guessing = run_on(tmp_path / "noise", {"all": {"X": noise, "y": np.arange(60) % 3}})
+    guessing = run_on(tmp_path / "noise", {"train": {"X": noise, "y": np.arange(60) % 3}})
     assert "will accept none of the rows, because the held-out labels" in text_of(guessing)

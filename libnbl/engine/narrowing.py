@@ -23,10 +23,10 @@ async def narrow(
     said = list(shortlist.dropped)
     while True:
         plan.read_shortlist(dataset)
-        for each in shortlist.dropped:
-            if each not in said:
-                said.append(each)
-                progress.say(f"{dataset}: {each.describe()}")
+        for dropped in shortlist.dropped:
+            if dropped not in said:
+                said.append(dropped)
+                progress.say(f"{dataset}: {dropped.describe()}")
         if not (current := shortlist.round):
             return
         if unseen := [each for each in current.extractions if len(each.missing)]:
