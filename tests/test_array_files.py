@@ -97,7 +97,7 @@ def test_a_sorted_table_is_matched_by_its_ids(inside, beside, tmp_path):
     rows = "".join(f"{name},{y}\n" for name, y in sorted(zip(ids, Y, strict=True)))
     train.with_suffix(".csv").write_text(f"{beside},label\n{rows}")
     assert opened(train).rows["label"].to_pylist() == list(map(str, Y))
-    assert named_features(train, None)[0] == list(ids)
+    assert named_features(train, None)[0].to_pylist() == list(ids)
 
 
 def test_a_table_of_other_ids_is_refused_or_passed_over(tmp_path):
@@ -105,4 +105,4 @@ def test_a_table_of_other_ids_is_refused_or_passed_over(tmp_path):
     label(train := save(tmp_path / "train.h5", X=X, id=ids.astype("S")))
     with pytest.raises(InputError, match="rows cannot be matched"):
         opened(train)
-    assert named_features(train, None)[0] == list(ids)
+    assert named_features(train, None)[0].to_pylist() == list(ids)

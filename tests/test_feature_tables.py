@@ -126,7 +126,7 @@ def test_a_part_with_no_column_names_follows_the_training_files_order(tmp_path):
         (folder := tmp_path / with_names).mkdir()
         named.to_csv(folder / f"{with_names}.csv", index=False)
         np.savez(folder / f"{without}.npz", X=matrix, y=Y)
-        features = open_dataset(f"features:{folder}").features
+        features = np.asarray(open_dataset(f"features:{folder}").features)
         np.testing.assert_array_equal(features[:30], features[30:])
 
 

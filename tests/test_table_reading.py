@@ -132,7 +132,9 @@ def test_a_copy_of_the_label_is_no_feature_in_any_form(read, tmp_path):
     assert read(FRAME.assign(label=np.arange(60))).columns == ["a", "b", "c"]
     np.savez(tmp_path / "t.npz", X=np.column_stack([X, Y]), y=Y)
     np.testing.assert_array_equal(opened(tmp_path / "t.npz").features, np.column_stack([X, 0 * Y]))
-    np.testing.assert_array_equal(opened(tmp_path / "t.npz", feature_columns="X").features[:, 3], Y)
+    np.testing.assert_array_equal(
+        opened(tmp_path / "t.npz", feature_columns="X").features.take(np.arange(len(Y)))[:, 3], Y
+    )
 
 
 def test_a_repeating_id_is_the_group_unless_told_otherwise(read):
@@ -153,8 +155,8 @@ def test_a_split_column_holds_beside_other_files_and_validation_rows_are_kept(tm
     dataset = opened(tmp_path, split_column="side")
     assert dataset.rows["test"].to_pylist() == [False] * 20 + [True] * 15
     assert dataset.validation_rows.schema == dataset.rows.schema
-    np.testing.assert_array_equal(dataset.features[dataset.validation_rows["position"]], X[1::4])
-    np.testing.assert_array_equal(dataset.features[dataset.rows["position"][15:20]], X[:5])
+    np.testing.assert_array_equal(dataset.features.take(dataset.validation_rows["position"].to_numpy()), X[1::4])
+    np.testing.assert_array_equal(dataset.features.take(dataset.rows["position"][15:20].to_numpy()), X[:5])
     assert "'extra' with 15 rows" in said(dataset)
     assert "train_aug.csv" in said(dataset)
 
@@ -178,7 +180,7 @@ def test_new_rows_are_matched_by_name_and_skip_the_checks_on_labels(tmp_path):
     new.to_csv(tmp_path / "new.csv", index=False)
     names, table = named_features(tmp_path / "new.csv", ["a", "b", "c"])
     np.testing.assert_array_equal(table.features, X)
-    assert (names[-1], "'width'" in table.notes[0]) == ("Total", True)
+    assert (names[-1].as_py(), "'width'" in table.notes[0]) == ("Total", True)
     with pytest.raises(InputError, match="lacks the training file's columns z"):
         named_features(tmp_path / "new.csv", ["z", "a"])
 

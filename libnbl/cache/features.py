@@ -2,25 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, get_args
+from functools import partial
+from typing import Any, BinaryIO, Self, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from libnbl.arrays import Floats, Integers
+from libnbl.arrays import Array, Floats, Integers
 from libnbl.backbones import Precision
-from libnbl.cache.shelf import Damaged, Shelf
+from libnbl.cache.shelf import Damaged, Shelf, is_remote
 from libnbl.cache.versions import EXTRACTION_VERSION, SHARD_VERSION
 from libnbl.datasets.images import DECODER_VERSION, READER_VERSIONS
+from libnbl.datasets.matrix import Matrix, gathered, is_small
+from libnbl.datasets.stored_matrices import RowMajor, read_rows
 from libnbl.hashing import digest_values
 
+_NAME = pa.dictionary(pa.int32(), pa.string())
 _LOCATION = pa.schema(
-    {"id": pa.string(), "shard": pa.string(), "position": pa.int64(), "seconds": pa.float64(), "device": pa.string()}
+    {"id": pa.string(), "shard": _NAME, "position": pa.int32(), "seconds": pa.float64(), "device": pa.string()}
 )
-_BLOCK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,15 @@ class FeatureStore:
         """Store a shard, with the seconds that each of its images took on the device."""
         column = pa.FixedSizeListArray.from_arrays(features.reshape(-1), features.shape[1])
         timing = {"seconds": pa.repeat(seconds, len(ids)), "device": pa.repeat(device, len(ids))}
-        self.shelf(precision).add(digest_values(ids), pa.table({"id": ids, "features": column, **timing}))
+        table = pa.table({"id": ids, "features": column, **timing, "checksum": _checksums(features)})
+        self.shelf(precision).add(digest_values(ids), table)
 
     def locate(self, precision: Precision, ids: pa.ChunkedArray) -> pa.Table:
         """Give a row for each id: the `shard` that holds it, its `position` there and its timing, or else nulls."""
         listings = [
-            table.append_column("shard", pa.repeat(name, len(table))).append_column("position", [np.arange(len(table))])
+            table.append_column("shard", pa.repeat(name, len(table)).dictionary_encode()).append_column(
+                "position", [np.arange(len(table), dtype=np.int32)]
+            )
             for name, table in self.shelf(precision).tables(["id", "seconds", "device"])
         ]
         stored = pa.concat_tables([_LOCATION.empty_table(), *listings], promote_options="default")
@@ -78,6 +86,8 @@ class Features(ABC):
     """One vector for each row of a dataset. `key` names all that decided them, besides the rows' own content."""
 
     key: str
+    # Where each row is stored. It takes 4 or 8 bytes a row, and the rest of a handle is small.
+    _locations: Array
 
     @property
     @abstractmethod
@@ -93,13 +103,21 @@ class Features(ABC):
         """Read these rows a few at a time, in any order. Yields their places among `rows`, and their features."""
 
     def take(self, rows: Integers) -> Floats:
-        """Read these rows into one matrix."""
-        matrix = np.empty((len(rows), 0), np.float32)
-        for places, block in self.blocks(rows):
-            if not matrix.size:
-                matrix = np.empty((len(rows), block.shape[1]), np.float32)
-            matrix[places] = block
-        return matrix
+        """Read these rows into one matrix. Little else is read, so a few rows are cheap."""
+        return gathered(self.blocks(rows), (len(rows), self.width))
+
+    def select(self, rows: Integers) -> Self:
+        """Give a handle to only these rows, numbered from 0, for a task that needs no others."""
+        selected = copy(self)
+        selected._locations = self._locations[rows]
+        return selected
+
+    def for_workers(self, cache: Shelf, name: str, *, is_local: bool) -> AbstractContextManager["Features"]:
+        """Give a handle that can be sent to workers and read there. `is_local` says that they see this machine's disks.
+
+        If that takes a copy of the features, it stays in the cache under `name` until the block ends.
+        """
+        return nullcontext(self)
 
 
 class ReadyFeatures(Features):
@@ -107,19 +125,35 @@ class ReadyFeatures(Features):
 
     key = "none"
 
-    def __init__(self, matrix: Floats, positions: Integers) -> None:
-        self.matrix, self.positions = matrix, positions
+    def __init__(self, matrix: Matrix, positions: Integers) -> None:
+        self.matrix, self._locations = matrix, positions.astype(np.int32)
 
     @property
     def width(self) -> int:
-        return int(self.matrix.shape[1])
+        return self.matrix.shape[1]
 
     def missing(self) -> Integers:
         return np.arange(0)
 
     def blocks(self, rows: Integers) -> Iterator[tuple[Integers, Floats]]:
-        for places in np.split(np.arange(len(rows)), range(_BLOCK_ROWS, len(rows), _BLOCK_ROWS)):
-            yield places, self.matrix[self.positions[rows[places]]]
+        return self.matrix.blocks(self._locations[rows])
+
+    @contextmanager
+    def for_workers(self, cache: Shelf, name: str, *, is_local: bool) -> Iterator[Features]:
+        if is_small(self.matrix.shape) or (is_local and self.matrix.is_seekable):
+            yield self
+            return
+        shelf, rows = cache / "scratch", np.arange(len(self._locations))
+
+        def write(file: BinaryIO) -> None:
+            for places, block in self.blocks(rows):
+                for place, row in zip(places.tolist(), block, strict=True):
+                    file.seek(place * row.nbytes)
+                    file.write(row.data)
+
+        with shelf.temporary(name, ".float32", write):
+            shape, opener = (len(rows), self.width), partial(shelf.open, name, ".float32")
+            yield ReadyFeatures(RowMajor(opener, shape, is_remote=is_remote(cache.root)), rows)
 
 
 class CachedFeatures(Features):
@@ -131,36 +165,64 @@ class CachedFeatures(Features):
     def __init__(self, store: FeatureStore, precision: Precision, ids: pa.ChunkedArray, *variant: object) -> None:
         self.store, self.precision = store, precision
         self.key = digest_values(store.key, precision, *variant)
-        self.located = store.locate(precision, ids).drop_columns("id")
+        located = store.locate(precision, ids)
+        shards = located["shard"].combine_chunks()
+        self._shards: list[str] = shards.dictionary.to_pylist()
+        self._locations = np.column_stack([shards.indices.fill_null(-1), located["position"].fill_null(0)])
+        self._cost, self._width = _cost(located), 0
 
     @property
     def width(self) -> int:
-        for shard in self.located["shard"].drop_null()[:1].to_pylist():
+        if not self._width and (number := self._locations[:, 0].max(initial=-1)) >= 0:
             with suppress(Damaged):
-                return int(self.store.shelf(self.precision).read(shard)["features"].type.list_size)
-        return 0
+                table = self.store.shelf(self.precision).read(self._shards[number], ["features"])
+                self._width = table["features"].type.list_size
+        return self._width
 
     def missing(self) -> Integers:
-        return np.flatnonzero(self.located["shard"].is_null())
+        return np.flatnonzero(self._locations[:, 0] < 0)
 
     def blocks(self, rows: Integers) -> Iterator[tuple[Integers, Floats]]:
-        shelf = self.store.shelf(self.precision)
-        located = self.located.take(rows).append_column("place", [np.arange(len(rows))])
-        if located["shard"].null_count:
+        shelf, (numbers, positions) = self.store.shelf(self.precision), self._locations[rows].T
+        if len(rows) and (numbers.min() < 0 or not self.width):
             raise Damaged(f"a shard in {shelf} is missing or damaged")
-        shards = located.group_by("shard").aggregate([("position", "list"), ("place", "list")])
-        for name, positions, places in zip(shards["shard"], shards["position_list"], shards["place_list"], strict=True):
-            column = shelf.read(name.as_py(), ["features"])["features"]
-            features = pc.list_flatten(column).to_numpy().reshape(len(column), -1)
-            yield places.values.to_numpy(), features[positions.values.to_numpy()]
+        order = np.lexsort((positions, numbers))
+        for places in filter(len, np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)):
+            yield places, _read_shard(shelf, self._shards[numbers[places[0]]], positions[places])
 
     def cost(self) -> dict[str, Any] | None:
         """Give the mean time that one worker took for these very images, on the device that extracted most of them."""
-        if not len(devices := self.located["device"].drop_null()):
-            return None
-        device = max(pc.value_counts(devices).to_pylist(), key=lambda entry: entry["counts"])["values"]
-        seconds = pc.mean(self.located.filter(pc.field("device") == device)["seconds"]).as_py()
-        return {"seconds_per_image": seconds, "device": device}
+        return self._cost
+
+
+def _cost(located: pa.Table) -> dict[str, Any] | None:
+    if not len(devices := located["device"].drop_null()):
+        return None
+    device = max(pc.value_counts(devices).to_pylist(), key=lambda entry: entry["counts"])["values"]
+    seconds = pc.mean(located["seconds"].filter(pc.equal(located["device"], device))).as_py()
+    return {"seconds_per_image": seconds, "device": device}
+
+
+def _checksums(features: Floats) -> Integers:
+    return np.asarray(np.ascontiguousarray(features, "<f4").view("<u4").sum(axis=1, dtype=np.uint32))
+
+
+def _read_shard(shelf: Shelf, name: str, positions: Integers) -> Floats:
+    """Read some sorted rows of a shard, from the values that end its column of features.
+
+    If they do not match their checksums, or it has none, the shard is read whole. That tells whether it is damaged.
+    """
+    with suppress(pa.ArrowException, OSError, EOFError, KeyError), shelf.open(name) as stream:
+        file = pq.ParquetFile(stream)
+        checksums = file.read(["checksum"], use_threads=False)["checksum"].to_numpy()
+        chunk = file.metadata.row_group(0).column(file.schema_arrow.names.index("features"))
+        size = 4 * file.schema_arrow.field("features").type.list_size
+        offset = chunk.data_page_offset + chunk.total_compressed_size - size * len(checksums)
+        features = read_rows(stream, offset, size, positions, is_remote=is_remote(shelf.root)).view("<f4")
+        if np.array_equal(_checksums(features), checksums[positions]):
+            return features
+    column = shelf.read(name, ["features"])["features"]
+    return np.asarray(pc.list_flatten(column).to_numpy().reshape(len(column), -1)[positions])
 
 
 def record_unreadable(cache: Shelf, causes: Mapping[str, str]) -> None:

@@ -2,13 +2,15 @@
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from shutil import copyfileobj
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +21,8 @@ from libnbl.errors import InputError, RunError, first_line
 from libnbl.files import FORMAT_KEY, replacing
 
 _CONCURRENT_READS = 16
+# In a single page, features lie side by side, so that one row can be read without the others.
+_ONE_PAGE = 2**31 - 1
 
 
 class Damaged(RunError):
@@ -40,6 +44,7 @@ def write_table(table: pa.Table, target: Path | pa.BufferOutputStream) -> None:
         use_dictionary=not is_plain,
         compression="none" if is_plain else "snappy",
         write_page_checksum=True,
+        data_page_size=_ONE_PAGE if is_plain else None,
     )
 
 
@@ -100,6 +105,29 @@ class Shelf:
         else:
             with replacing(Path(self._path(name))) as partial:
                 write_table(table, partial)
+
+    def open(self, name: str, suffix: str = ".parquet") -> pa.NativeFile:
+        return self._system.open_input_file(f"{self}/{name}{suffix}")
+
+    @contextmanager
+    def temporary(self, name: str, suffix: str, write: Callable[[BinaryIO], None]) -> Iterator[None]:
+        """Keep a file that is no table on the shelf while the block runs. `write` fills it, and may seek in it."""
+        path = f"{self}/{name}{suffix}"
+        try:
+            if is_remote(self.root):
+                with TemporaryFile() as file:
+                    write(file)
+                    file.seek(0)
+                    with self._system.open_output_stream(path) as upload:
+                        copyfileobj(file, upload, 1 << 22)
+            else:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                with Path(path).open("wb") as file:
+                    write(file)
+            yield
+        finally:
+            with suppress(OSError):
+                self._system.delete_file(path)
 
     def has(self, name: str) -> bool:
         return bool(self._system.get_file_info(self._path(name)).is_file)

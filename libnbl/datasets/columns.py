@@ -1,6 +1,7 @@
 """Which columns of a table are features, and their cells as numbers."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.arrays import Array, Floats, Integers
+from libnbl.datasets.matrix import Matrix, placed
 from libnbl.errors import InputError
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
@@ -23,7 +25,6 @@ ID_NAME = re.compile(
 RESERVED = ("label", "split", "sequence", "position", "group", "fold", "picked")
 # With fewer rows than this, a real feature may look like a counter or a copy of the label by chance.
 _LEAST_EVIDENCE = 10
-_ROWS_PER_BLOCK = 256
 
 
 def usual_case(name: str) -> str:
@@ -65,17 +66,24 @@ def are_serial_numbers(values: Floats) -> bool:
     return bool(is_whole and len(np.unique(values)) == len(values))
 
 
-def label_recodings(features: Floats, labels: pa.Array) -> Integers:
+def label_recodings(features: Matrix, labels: pa.Array) -> Integers:
     """Find the features that the label fixes: those that differ between classes but never within one."""
     codes = pc.dictionary_encode(labels).indices.fill_null(-1).to_numpy()
-    order = np.flatnonzero(codes >= 0)[np.argsort(codes[codes >= 0], kind="stable")]
-    is_same_class = codes[order[1:]] == codes[order[:-1]]
-    left, right = order[:-1][is_same_class], order[1:][is_same_class]
-    found = np.arange(features.shape[1] if len(left) >= _LEAST_EVIDENCE else 0)
-    for start in range(0, len(left), _ROWS_PER_BLOCK):
-        block = slice(start, start + _ROWS_PER_BLOCK)
-        found = found[(features[np.ix_(left[block], found)] == features[np.ix_(right[block], found)]).all(axis=0)]
-    values = features[np.ix_(left, found)]
+    _, first_rows, classes, sizes = np.unique_all(codes)
+    is_compared = (codes >= 0) & (sizes[classes] > 1)
+    firsts = np.sort(first_rows[is_compared[first_rows]])
+    if is_compared.sum() - len(firsts) < _LEAST_EVIDENCE:
+        return np.arange(0)
+    # `values` has the first row of each class that has been met, in the columns that are still in question.
+    found, values = np.arange(features.shape[1]), np.empty((0, features.shape[1]), np.float32)
+    for rows, block in placed(np.arange(len(features)), features.scan()):
+        rows, block = rows[is_compared[rows]], block[np.ix_(is_compared[rows], found)]
+        own_firsts = first_rows[classes[rows]]
+        values = np.concatenate([values, block[own_firsts == rows]])
+        is_fixed = (block == values[np.searchsorted(firsts, own_firsts)]).all(axis=0)
+        if not len(found := found[is_fixed]):
+            return np.arange(0)
+        values = values[:, is_fixed]
     return np.compress((values != values[:1]).any(axis=0), found)
 
 
@@ -102,11 +110,10 @@ def _has(text: pa.ChunkedArray, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
 
 
-def as_matrix(columns: dict[str, pa.ChunkedArray], count: int, file: Path) -> Floats:
-    """Convert columns to a float32 matrix, in which an empty cell is NaN. Text may have a decimal comma."""
-    by_column = np.empty((len(columns), count), np.float32)
+def as_features(columns: Iterable[tuple[str, pa.ChunkedArray]], file: Path) -> Iterator[Floats]:
+    """Convert named columns to float32, in which an empty cell is NaN. Text may have a decimal comma."""
     with_comma, with_point, comma_is_decimal = None, None, False
-    for values, (name, column) in zip(by_column, columns.items(), strict=True):
+    for name, column in columns:
         if is_text(column):
             text = pc.utf8_trim_whitespace(column)
             if (row := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
@@ -122,16 +129,16 @@ def as_matrix(columns: dict[str, pa.ChunkedArray], count: int, file: Path) -> Fl
             with_point = name
         elif pa.types.is_temporal(column.type) or pa.types.is_nested(column.type):
             raise InputError(f"{file}: column {name} holds {column.type}, and a feature must be a number")
-        values[:] = as_float32(exact := column.cast(pa.float64(), safe=False).to_numpy())
+        values = as_float32(exact := column.cast(pa.float64(), safe=False).to_numpy())
         # As with timestamps, whose offset leaves float32 too few digits for their differences.
-        if count and abs(values[0]) > 1e5 and 0 < np.ptp(exact) < 1e-6 * abs(values[0]) and (values != exact).any():
+        if abs(values[0]) > 1e5 and 0 < np.ptp(exact) < 1e-6 * abs(values[0]) and (values != exact).any():
             raise InputError(
                 f"{file}: column {name} varies too little around {exact[0]:.0f} for float32 to hold; "
                 "subtract that from it, or list the column in ignore_columns"
             )
+        yield values
     if with_comma and (with_point or not comma_is_decimal):
         raise InputError(
             f"{file}: the commas in column {with_comma} may mark decimals or thousands; "
             "save it with one decimal mark and no thousands separator"
         )
-    return np.ascontiguousarray(by_column.T)

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from libnbl.arrays import Array, Floats
+from libnbl.arrays import Array
+from libnbl.datasets.matrix import Matrix
 from libnbl.errors import InputError, some
 
 MAX_ROWS = 20_000_000
 TAG_JOINER = "\x1f"
+_ROWS_AS_OBJECTS = 16_384
 
 Part = Literal["train", "validation", "test", "unlabelled"]
 PART_NAMES: dict[str, Part] = {
@@ -47,7 +51,7 @@ class Dataset:
 
     rows: pa.Table
     read_images: ImageReader | None = None
-    features: Floats | None = None
+    features: Matrix | None = None
     columns: list[str] | None = None
     notes: tuple[str, ...] = ()
     # What a label means, as a key of `libnbl.curves.targets.TARGETS`.
@@ -85,6 +89,20 @@ def make_rows(
             **locators,
         }
     )
+
+
+def row_names(file_name: str, count: int) -> pa.Array:
+    """Name a file's rows by their numbers, as in `train.npz:0`."""
+    return pc.binary_join_element_wise(file_name, pa.array(np.arange(count)).cast(pa.string()), ":")
+
+
+def map_rows(function: Callable[..., str | None], *columns: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Compute a text from each row of these columns, with only a few rows as Python objects at a time."""
+    pieces = [
+        pa.array(map(function, *(each.slice(start, _ROWS_AS_OBJECTS).to_pylist() for each in columns)), pa.string())
+        for start in range(0, max(1, len(columns[0])), _ROWS_AS_OBJECTS)
+    ]
+    return pa.concat_arrays(pieces)
 
 
 def split_tags(label: str) -> list[str]:

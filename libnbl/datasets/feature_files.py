@@ -1,6 +1,6 @@
 """One file of ready features, as a table or as arrays."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
@@ -12,12 +12,15 @@ import pyarrow.compute as pc
 
 from libnbl.arrays import Floats
 from libnbl.datasets.array_files import ARRAY_FORMATS, read_arrays
-from libnbl.datasets.columns import ID_NAME, INDEX_NAME, as_float32, as_matrix, names_rows, why_not_a_feature
+from libnbl.datasets.columns import ID_NAME, INDEX_NAME, as_features, names_rows, why_not_a_feature
 from libnbl.datasets.labels import column_text
 from libnbl.datasets.limits import check_shape
 from libnbl.datasets.listing import TABLE_SUFFIXES
+from libnbl.datasets.matrix import Matrix
 from libnbl.datasets.options import ReadOptions
+from libnbl.datasets.parquet_features import ParquetColumns, storage
 from libnbl.datasets.roles import find_label, match_column, named_columns
+from libnbl.datasets.stored_matrices import from_columns
 from libnbl.datasets.table_files import columns_of, explained, read_table
 from libnbl.errors import InputError, some
 
@@ -34,8 +37,8 @@ class RawFile:
 
     path: Path
     count: int
-    columns: dict[str, pa.ChunkedArray]
-    matrix: Floats | None = None
+    columns: Mapping[str, pa.ChunkedArray]
+    matrix: Matrix | None = None
     matrix_name: str | None = None
     index: Collection[str] = ()
 
@@ -44,7 +47,7 @@ class RawFile:
 class FeatureFile:
     """A file's features. `columns` names them if each has a column, and `others` has the remaining columns."""
 
-    features: Floats
+    features: Matrix
     columns: list[str] | None = None
     others: dict[str, pa.ChunkedArray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
@@ -58,15 +61,20 @@ def read_raw(file: Path, options: ReadOptions, known_columns: Collection[str], i
     with explained(file):
         if suffix in ARRAY_FORMATS:
             return _read_arrays(file, options, is_training)
+        if suffix == ".parquet":
+            return _read_parquet(file, options, known_columns)
         table = _read_table(file, options, known_columns)
-        columns = columns_of(table)
-        index = [
-            name for name in (table.schema.pandas_metadata or {}).get("index_columns", []) if isinstance(name, str)
-        ]
-        if (name := _list_column(columns, options, file, known_columns)) is None:
-            return RawFile(file, len(table), columns, index=index)
-        matrix = _from_lists(_storage(columns[name]), file)
-        return RawFile(file, len(table), columns | {name: pa.chunked_array([pa.nulls(len(table))])}, matrix, name)
+        return RawFile(file, len(table), columns_of(table))
+
+
+def _read_parquet(file: Path, options: ReadOptions, known_columns: Collection[str]) -> RawFile:
+    columns = ParquetColumns(file)
+    if (name := _list_column(columns.empty, options, file, known_columns)) is None:
+        index = (columns.schema.pandas_metadata or {}).get("index_columns", [])
+        return RawFile(file, columns.count, columns, index=[each for each in index if isinstance(each, str)])
+    empty = pa.chunked_array([pa.nulls(columns.count)])
+    others = {each: empty if each == name else columns[each] for each in columns}
+    return RawFile(file, columns.count, others, columns.lists(name).held_if_small(), name)
 
 
 def tables_beside(file: Path) -> list[Path]:
@@ -99,7 +107,7 @@ def _read_arrays(file: Path, options: ReadOptions, is_training: bool) -> RawFile
                 )
             columns |= _in_order_of(columns, columns_of(table), file, tables[0])
     columns[name] = pa.chunked_array([pa.nulls(len(matrix))])
-    return RawFile(file, len(matrix), columns, as_float32(matrix), name)
+    return RawFile(file, len(matrix), columns, matrix.held_if_small(), name)
 
 
 def _in_order_of(
@@ -140,30 +148,35 @@ def guess_features(raw: RawFile, taken: Collection[str]) -> dict[str, str | None
 
 def take_features(raw: RawFile, names: list[str] | None, taken: Collection[str] = ()) -> FeatureFile:
     """Take the columns with these names, in this order. With no names, guess among those that are not `taken`."""
-    others = {name: column for name, column in raw.columns.items() if name != raw.matrix_name}
     if raw.matrix is not None:
-        return FeatureFile(raw.matrix, None, others)
+        return FeatureFile(raw.matrix, None, _columns_besides(raw, {raw.matrix_name}))
     if names is None:
         names = [name for name, reason in guess_features(raw, taken).items() if reason is None]
-    if absent := [name for name in names if name not in others]:
+    if absent := [name for name in names if name not in raw.columns]:
         raise InputError(f"{raw.path} lacks the training file's columns {some(absent)}")
     check_shape(raw.count, len(names), raw.path)
     with explained(raw.path):
-        return FeatureFile(as_matrix({name: others.pop(name) for name in names}, raw.count, raw.path), names, others)
+        values = as_features(((name, raw.columns[name]) for name in names), raw.path)
+        return FeatureFile(from_columns(values, (raw.count, len(names))), names, _columns_besides(raw, set(names)))
 
 
-def check_finite(table: FeatureFile, file: Path) -> None:
-    if not np.isfinite(table.features).all():
-        row, column = np.argwhere(~np.isfinite(table.features))[0]
-        name = table.columns[column] if table.columns else column
-        raise InputError(f"{file}: data row {row + 1}, column {name} is empty, NaN or infinite in float32")
+def _columns_besides(raw: RawFile, names: Collection[str | None]) -> dict[str, pa.ChunkedArray]:
+    return {name: raw.columns[name] for name in raw.columns if name not in names}
 
 
-def _storage(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return a column of tensors as plain lists, and any other column as it is."""
-    if isinstance(column.type, pa.BaseExtensionType):
-        return pa.chunked_array([chunk.storage for chunk in column.chunks])
-    return column
+def finite_blocks(features: Matrix, columns: list[str] | None, file: Path) -> Iterator[Floats]:
+    """Yield all rows of a file's features, refusing any value that is not a number. `columns` names the features."""
+    start = 0
+    with explained(file):
+        for block in features.scan():
+            if not np.isfinite(block).all():
+                row, column = np.argwhere(~np.isfinite(block))[0]
+                name = columns[column] if columns else column
+                raise InputError(
+                    f"{file}: data row {start + row + 1}, column {name} is empty, NaN or infinite in float32"
+                )
+            yield block
+            start += len(block)
 
 
 def _list_column(
@@ -171,7 +184,7 @@ def _list_column(
 ) -> str | None:
     """Find the column of lists that holds the features, if there is one."""
     ignored = {match_column(columns, name) for name in ("label", *named_columns(options))}
-    kinds = {name: _storage(column).type for name, column in columns.items() if name not in ignored}
+    kinds = {name: storage(column).type for name, column in columns.items() if name not in ignored}
     lists = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
     if options.feature_columns is not None:
         chosen = [found for name in options.feature_columns if (found := match_column(lists, name))]
@@ -186,11 +199,3 @@ def _list_column(
             f"{file} has lists of numbers in {some(floats)}; name that column in feature_columns or ignore_columns"
         )
     return None
-
-
-def _from_lists(column: pa.ChunkedArray, file: Path) -> Floats:
-    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    if len(uneven := np.flatnonzero(lengths != lengths[0])):
-        row = uneven[0]
-        raise InputError(f"{file}: data row {row + 1} has {lengths[row]} features, and row 1 has {lengths[0]}")
-    return as_float32(pc.list_flatten(column).to_numpy().reshape(len(column), lengths[0]))

@@ -1,22 +1,21 @@
 """`features:PATH`: ready features in a table or an array file, as one file or `train.*` and `test.*`."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from libnbl.arrays import Floats
 from libnbl.datasets.array_files import ARRAY_FORMATS
 from libnbl.datasets.columns import are_serial_numbers, is_text, label_recodings, name_order
-from libnbl.datasets.dataset import Dataset, Part, check_row_count, counted, make_rows, part_called
+from libnbl.datasets.dataset import Dataset, Part, check_row_count, counted, make_rows, map_rows, part_called, row_names
 from libnbl.datasets.feature_files import (
     SUFFIXES,
     FeatureFile,
     RawFile,
-    check_finite,
+    finite_blocks,
     guess_features,
     read_raw,
     tables_beside,
@@ -24,10 +23,12 @@ from libnbl.datasets.feature_files import (
 )
 from libnbl.datasets.label_columns import refuse_label_table
 from libnbl.datasets.listing import is_hidden, printable
+from libnbl.datasets.matrix import Matrix, Rearranged, Stacked
 from libnbl.datasets.options import COLUMN_KEYS, LABEL_KEYS, ReadOptions, refuse_other_keys
 from libnbl.datasets.roles import Roles, TableFile, find_label, keys_by_column, missing_label, named_columns, read_roles
 from libnbl.datasets.sequences import COLUMNS as SEQUENCE_COLUMNS
 from libnbl.datasets.sequences import as_tokens, sequences_in
+from libnbl.datasets.table_files import explained
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_bytes, digest_values
 
@@ -59,18 +60,20 @@ def open_features(path: Path, options: ReadOptions) -> Dataset:
         raise InputError(f"{path}: a token of a sequence takes one class, and not tags")
     used = roles.columns | set(SEQUENCE_COLUMNS if has_sequences else ())
     tables = _feature_tables(raws, roles.labels, claimed, used)
-    features = np.concatenate([table.features for table in tables]) if tables[1:] else tables[0].features
-
-    ids, groups = [digest_bytes(row.data) for row in features], roles.groups.to_pylist()
+    ids, groups = (
+        pa.concat_arrays([ids for each in zip(tables, raws, strict=True) for ids in _ids(*each)]),
+        roles.groups,
+    )
     if has_sequences:
-        _number_tokens(raws, roles, ids, groups)
-    elif len(set(ids)) < len(ids) and _rows_tie_by_chance(tables[0].features):
+        ids, groups = _number_tokens(raws, roles, ids.to_pylist(), groups.to_pylist())
+    elif pc.count_distinct(ids).as_py() < len(ids) and _rows_tie_by_chance(tables[0].features):
         ids = _numbered(ids, roles)
-    names = [f"{raw.path.name}:{position}" for raw in raws for position in range(raw.count)]
+    names = pa.concat_arrays([row_names(raw.path.name, raw.count) for raw in raws])
     rows = make_rows(ids, names, roles.labels, "train", groups, roles.picked, position=np.arange(len(ids)))
     dataset = roles.dataset(rows, roles.parts)
     notes = dataset.notes + tables[0].notes + file_notes
     target = "sequences" if has_sequences else dataset.target
+    features = Stacked([table.features for table in tables]).held_if_small()
     return replace(dataset, features=features, columns=tables[0].columns, notes=notes, target=target)
 
 
@@ -136,7 +139,8 @@ def _feature_tables(
         first = take_features(raw, [name for name, reason in reasons.items() if reason is None])
         refuse_label_table(raw.path, first.others, first.features)
 
-    recoded = [] if chosen else label_recodings(first.features, labels[: raw.count]).tolist()
+    with explained(raw.path):
+        recoded = [] if chosen else label_recodings(first.features, labels[: raw.count]).tolist()
     notes: tuple[str, ...] = ()
     if first.columns and recoded:
         reasons |= {first.columns[place]: "recodes the label" for place in recoded}
@@ -149,7 +153,9 @@ def _feature_tables(
         )
     if first.columns and not chosen:
         serial = [
-            name for name, values in zip(first.columns, first.features.T, strict=True) if are_serial_numbers(values)
+            name
+            for name, values in zip(first.columns, first.features.columns(), strict=True)
+            if are_serial_numbers(values)
         ]
         advice = "If they are ids, list them in ignore_columns."
         notes += counted("Features with a different whole number in every row", list(map(repr, serial)), advice)
@@ -159,11 +165,9 @@ def _feature_tables(
         table = first if other is raw else take_features(other, first.columns, used | claimed.keys())
         if (width := table.features.shape[1]) != first.features.shape[1]:
             raise InputError(f"{other.path} has {width} features, and the training file {first.features.shape[1]}")
-        table.features[:, recoded] = 0  # Columns without names are matched by place, so none can be dropped.
-        check_finite(table, other.path)
-        # A part with no column names has them in the training file's order.
-        features = table.features.take(name_order(first.columns), axis=1) if first.columns else table.features
-        tables.append(replace(table, features=features))
+        # Columns without names are matched by place, in the training file's order, so none can be dropped.
+        order = name_order(first.columns) if first.columns else None
+        tables.append(replace(table, features=Rearranged(table.features, recoded, order)))
     advice = f"--set feature_columns={raw.matrix_name} keeps them."
     notes += counted("Features, numbered from 0, that only recode the label and are set to zero", recoded, advice)
     unused = dict.fromkeys(name for table in tables for name in table.others if name not in used)
@@ -176,7 +180,16 @@ def _feature_tables(
     return [replace(tables[0], notes=notes), *tables[1:]]
 
 
-def _number_tokens(raws: Sequence[RawFile], roles: Roles, ids: list[str], groups: list[str | None]) -> None:
+def _ids(table: FeatureFile, raw: RawFile) -> Iterator[pa.Array]:
+    """Check a file's features, and yield the digests of its rows, a block at a time."""
+    names = table.columns and [table.columns[place] for place in name_order(table.columns)]
+    for block in finite_blocks(table.features, names, raw.path):
+        yield pa.array([digest_bytes(row.data) for row in block], pa.string())
+
+
+def _number_tokens(
+    raws: Sequence[RawFile], roles: Roles, ids: list[str], groups: list[str | None]
+) -> tuple[pa.Array, pa.Array]:
     """Replace each file's ids and groups by those of its tokens."""
     start = 0
     for raw in raws:
@@ -185,12 +198,13 @@ def _number_tokens(raws: Sequence[RawFile], roles: Roles, ids: list[str], groups
         ids[rows], groups[rows] = as_tokens(
             sequences, ids[rows], roles.labels[rows].to_pylist(), groups[rows], raw.path
         )
+    return pa.array(ids, pa.string()), pa.array(groups, pa.string())
 
 
-def _rows_tie_by_chance(features: Floats) -> bool:
+def _rows_tie_by_chance(features: Matrix) -> bool:
     """Tell whether the features are so few and discrete that equal rows are separate observations, and not copies."""
     expected_ties = len(features) ** 2 / 2
-    for column in features.T:
+    for column in features.columns():
         shares = np.unique_counts(column).counts / len(column)
         expected_ties *= float(shares @ shares)
         if expected_ties < 1:
@@ -198,16 +212,11 @@ def _rows_tie_by_chance(features: Floats) -> bool:
     return True
 
 
-def _numbered(ids: list[str], roles: Roles) -> list[str]:
+def _numbered(ids: pa.Array, roles: Roles) -> pa.Array:
     """Give equal rows different ids, by counting them part by part."""
-    seen: Counter[str] = Counter()
-    numbered = list(ids)
-    for row in _in_part_order(roles):
-        seen[ids[row]] += 1
-        numbered[row] = digest_values(ids[row], seen[ids[row]])
-    return numbered
-
-
-def _in_part_order(roles: Roles) -> Iterator[int]:
-    for part in _PART_ORDER:
-        yield from np.flatnonzero(roles.parts == part).tolist()
+    rows = np.concatenate([np.flatnonzero(roles.parts == part) for part in _PART_ORDER])
+    kinds = ids.dictionary_encode().indices.to_numpy()[rows]
+    order = np.argsort(kinds, kind="stable")
+    counts = np.zeros(len(ids), int)
+    counts[rows[order]] = 1 + np.arange(len(rows)) - np.searchsorted(kinds[order], kinds[order])
+    return map_rows(lambda name, count: digest_values(name, count) if count else name, ids, pa.array(counts))

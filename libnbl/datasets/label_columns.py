@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from libnbl.arrays import Floats
 from libnbl.datasets.columns import ID_NAME, INDEX_NAME, RESERVED, is_text
 from libnbl.datasets.listing import IMAGE_SUFFIXES
+from libnbl.datasets.matrix import Matrix
 from libnbl.datasets.tags import flags_in
 from libnbl.errors import InputError, some
 
@@ -110,11 +110,11 @@ def _is_flat(column: pa.ChunkedArray) -> bool:
     return bool(is_text(column) or pa.types.is_integer(column.type) or pa.types.is_floating(column.type))
 
 
-def refuse_label_table(file: Path, columns: Mapping[str, pa.ChunkedArray], features: Floats) -> None:
+def refuse_label_table(file: Path, columns: Mapping[str, pa.ChunkedArray], features: Matrix) -> None:
     """Refuse a table that names images, unless its numeric columns, `features`, are enough to describe them."""
     if features.shape[1] > _MOST_COLUMNS:
         return
-    if (np.nan_to_num(features) % 1 != 0).any(axis=0).sum() > _MOST_FRACTIONAL_COLUMNS:
+    if sum((np.nan_to_num(column) % 1 != 0).any() for column in features.columns()) > _MOST_FRACTIONAL_COLUMNS:
         return
     if (name := _image_column(file, columns)) is not None:
         raise InputError(

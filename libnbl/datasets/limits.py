@@ -9,6 +9,7 @@ from libnbl.datasets.dataset import check_row_count
 from libnbl.errors import InputError
 
 MAX_FEATURES = 65_536
+MAX_GB = 1000
 _MOST_OTHER_COLUMNS = 1000
 
 
@@ -28,6 +29,8 @@ def check_shape(count: int, width: int, source: object) -> None:
     check_row_count(count, source)
     if width > MAX_FEATURES:
         raise InputError(f"{source} has {width:,} features; the limit is {MAX_FEATURES:,} features")
+    if (size := 4 * count * width / 1e9) > MAX_GB:
+        raise InputError(f"{source} has {size:,.0f} GB of features in float32; the limit is {MAX_GB:,} GB")
 
 
 def check_memory(size: int, source: object) -> None:

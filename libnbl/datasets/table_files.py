@@ -69,15 +69,20 @@ def explained(file: Path) -> Iterator[None]:
         raise InputError(f"cannot read {file}: {first_line(error)[:200]}") from error
 
 
+def checked_size(parquet: pq.ParquetFile, file: Path) -> int:
+    """Count the values that a Parquet file declares, refusing one that is past the limits on rows or features."""
+    about = parquet.metadata
+    check_row_count(about.num_rows, file)
+    check_header(parquet.schema_arrow.names, file)
+    groups = list(map(about.row_group, range(about.num_row_groups)))
+    values = [sum(group.column(place).num_values for group in groups) for place in range(about.num_columns)]
+    check_shape(about.num_rows, max(values, default=0) // max(1, about.num_rows), file)
+    return sum(values)
+
+
 def _read_parquet(file: Path) -> pa.Table:
     with pq.ParquetFile(file) as parquet:
-        about = parquet.metadata
-        check_row_count(about.num_rows, file)
-        check_header(parquet.schema_arrow.names, file)
-        groups = list(map(about.row_group, range(about.num_row_groups)))
-        values = [sum(group.column(place).num_values for group in groups) for place in range(about.num_columns)]
-        check_shape(about.num_rows, max(values, default=0) // max(1, about.num_rows), file)
-        check_memory(8 * sum(values), file)  # Each value is held as read, and again as float32.
+        check_memory(8 * checked_size(parquet, file), file)
         return parquet.read()
 
 

@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from libnbl.datasets.columns import INDEX_NAME, is_id_name
-from libnbl.datasets.dataset import counted
-from libnbl.datasets.feature_files import FeatureFile, check_finite, read_raw, take_features
+from libnbl.datasets.dataset import counted, map_rows
+from libnbl.datasets.feature_files import FeatureFile, finite_blocks, read_raw, take_features
 from libnbl.datasets.listing import Listing, printable, refuse_archive
 from libnbl.datasets.options import ReadOptions
 from libnbl.datasets.parquet import images_in
@@ -49,7 +50,7 @@ def named_images(path: Path, image_column: str | None = None) -> NamedImages:
 
 def named_features(
     path: Path, columns: list[str] | None, feature_columns: tuple[str, ...] | None = None
-) -> tuple[list[str], FeatureFile]:
+) -> tuple[pa.Array, FeatureFile]:
     """Read the rows to label, with the training file's `columns` if it named them, and return a name for each.
 
     A row's name is its id, or its index, or else its number from 0. `feature_columns` is the study's key, which
@@ -62,15 +63,16 @@ def named_features(
         # Without a known name, the first row of numbers could be taken for the header.
         raise InputError(f"{path} needs a header row with a column called label, which may be empty")
     table = take_features(raw, columns)
-    check_finite(table, path)
+    for _ in finite_blocks(table.features, table.columns, path):  # So that a fault is found before any row is labelled.
+        pass
     complete = [name for name, column in table.others.items() if is_id_name(name) and not column.null_count]
     # A repeating id, such as the patient, names a row less well than one that is unique.
     chosen = sorted(complete, key=lambda name: (bool(INDEX_NAME.fullmatch(name)), _repeats(table.others[name])))[:1]
-    names = table.others[chosen[0]].to_pylist() if chosen else range(raw.count)
+    names = table.others[chosen[0]] if chosen else pa.array(np.arange(raw.count))
     unused = [repr(name) for name in table.others if name not in ("", "label", "picked", *chosen, *SEQUENCE_COLUMNS)]
     notes = counted("Columns that the head was not fitted on, and are not used", unused, most=20)
-    return list(map(str, names)), replace(table, notes=notes)
+    return map_rows(str, names), replace(table, notes=notes)
 
 
 def _repeats(column: pa.ChunkedArray) -> bool:
-    return len(set(map(str, column.to_pylist()))) < len(column)
+    return len(map_rows(str, column).unique()) < len(column)

@@ -27,7 +27,7 @@ from libnbl.engine.narrowing import narrow
 from libnbl.engine.plan import Job, Plan
 from libnbl.engine.preflight import check_nodes
 from libnbl.engine.progress import Progress
-from libnbl.engine.sources import Extraction
+from libnbl.engine.sources import Extraction, for_workers
 from libnbl.engine.splits import record_sides
 from libnbl.engine.work import Agenda, Cost, Work, run_batch
 
@@ -176,8 +176,9 @@ class Pipeline:
         try:
             for feature_set, agenda in job.agendas:
                 if agenda.unfinished():
-                    async with self._shared(feature_set) as evaluation:
-                        await self._run_agenda(agenda, feature_set, evaluation)
+                    with for_workers(feature_set, self.plan.folder.owner, is_local=self.executor.is_local) as readable:
+                        async with self._shared(readable) as evaluation:
+                            await self._run_agenda(agenda, readable, evaluation)
         except Damaged:  # Reading the damaged shard has removed it.
             if repairs == _MOST_REPAIRS or not job.extraction:
                 raise

@@ -1,7 +1,8 @@
 """Where a dataset's features come from: the user's own table, or a backbone that is run over its images."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,8 @@ from libnbl.cache.shelf import Shelf
 from libnbl.curves.fitting import NO_BACKBONE
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.engine.extraction import Shard, in_reading_order
+from libnbl.engine.feature_set import FeatureSet
+from libnbl.hashing import digest_values
 
 _CHECKED_IMAGES = 32
 # Until a network has been timed: a ResNet-50 takes 40 ms at 224 pixels, and its weights are 100 MB.
@@ -83,3 +86,14 @@ class Extraction:
 def ready_output(data: PreparedDataset) -> Output:
     assert data.source.features is not None, "the dataset is a table of features"
     return NO_BACKBONE, ReadyFeatures(data.source.features, data.rows["position"].to_numpy()), {}, None
+
+
+@contextmanager
+def for_workers(feature_set: FeatureSet, owner: str, *, is_local: bool) -> Iterator[FeatureSet]:
+    """Give the feature set with a handle that workers can read, copying the features into the cache if need be.
+
+    The copy is named after the output folder's `owner`, so a resumed run replaces one that a killed run left.
+    """
+    name = digest_values(owner, feature_set.names)
+    with feature_set.features.for_workers(feature_set.cache, name, is_local=is_local) as features:
+        yield replace(feature_set, features=features)

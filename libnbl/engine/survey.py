@@ -73,6 +73,6 @@ def _near_copies(source: Dataset) -> dict[str, str] | None:
         return None
     rows = pa.concat_tables(filter(None, [source.rows, source.validation_rows]))
     ids = rows["id"].take(pc.index_in(np.arange(len(source.features)), rows["position"]))
-    firsts = ids.take(near_copies(source.features))
+    firsts = ids.take(near_copies(len(source.features), source.features.read))
     pairs = pa.table({"id": ids, "first": firsts}).filter(pc.not_equal(ids, firsts))
     return dict(zip(*pairs.to_pydict().values(), strict=True)) or None

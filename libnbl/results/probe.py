@@ -97,7 +97,7 @@ class Probe:
         inputs = inputs.to_pandas() if isinstance(inputs, pa.Table | pa.Array | pa.ChunkedArray) else inputs
         values, places = self._values(list(inputs) if isinstance(inputs, Iterator) else inputs)
         if values.dtype != object:
-            return self._label_features(values, places, "the input", columns)
+            return pa.concat_tables(self._label_features([values], places, "the input", columns))
         images = values.ravel()
         contents = (image if isinstance(image, bytes) else expand_home(image).read_bytes() for image in images)
         tables = list(self._label_images(((str(row), each) for row, each in enumerate(contents)), columns))
@@ -142,7 +142,9 @@ class Probe:
         if not has_images:
             names, table = named_features(path, about["columns"], about.get("feature_columns"))
             self.notes, self.unreadable = [*self._lasting_notes, *table.notes], {}
-            yield self._label_features(table.features, table.others, path, columns).add_column(0, "path", [names])
+            start = 0
+            for batch in self._label_features(table.features.scan(), table.others, path, columns):
+                yield batch.add_column(0, "path", [names[start : (start := start + len(batch))]])
             return
         images = named_images(path, about.get("image_column"))
         self.notes = [*self._lasting_notes, *images.notes]
@@ -172,16 +174,17 @@ class Probe:
             raise InputError("give images as paths or as the bytes of files, or else rows of numbers") from error
 
     def _label_features(
-        self, features: Floats, places: Mapping[str, Any], source: object, columns: Columns
-    ) -> pa.Table:
+        self, blocks: Iterable[Floats], places: Mapping[str, Any], source: object, columns: Columns
+    ) -> Iterator[pa.Table]:
         if not self.head.scorer.uses_sequences:
             size = min(_ROWS_PER_BATCH, _SCORES_PER_BATCH // len(self.classes))
-            starts = range(0, len(features), size)
-            return pa.concat_tables(columns.table(features[start : start + size], start) for start in starts)
+            for block in blocks:
+                yield from (columns.table(block[start : start + size], start) for start in range(0, len(block), size))
+            return
         if not (sequences := sequences_in(places, source)):
             raise InputError(f"this head labels whole sequences, so {source} needs the columns sequence and position")
-        order = np.concatenate(sequences)
-        return columns.table(features[order], lengths=np.array(list(map(len, sequences)))).take(np.argsort(order))
+        order, lengths = np.concatenate(sequences), np.array(list(map(len, sequences)))
+        yield columns.table(np.concatenate(list(blocks))[order], lengths=lengths).take(np.argsort(order))
 
     def _label_images(self, named: Iterable[tuple[str, bytes]], columns: Columns) -> Iterator[pa.Table]:
         """Yield a table for each batch of images, and a last one with only the paths of the unreadable ones."""

@@ -211,7 +211,7 @@ class Results:
         places = pc.index_in(rows["id"], known["id"])
         if places.null_count or source.features is None:
             raise InputError(f"{spec.name} has changed since the study; run it again")
-        matrix = source.features[known["position"].take(places).to_numpy()]
+        matrix = source.features.take(known["position"].take(places).to_numpy())
         return matrix.take(np.argsort(name_order(source.columns)), axis=1) if source.columns else matrix
 
     def probe(
