@@ -16,9 +16,10 @@ settings.load_profile("seeded")
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "SLURM_JOB_ID", "SLURM_CPUS_ON_NODE"):
     os.environ.pop(name, None)
 os.environ.update(QUIET, AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1")  # Some tests import the runtime themselves.
 
 SLOW_FILES = re.compile(
-    "test_(api|biased_labels|chain_studies|copies_in_studies|downloads|golden_features|gpu_path|image_studies"
+    "test_(api|biased_labels|chain_studies|copies_in_studies|downloads|export|golden_features|gpu_path|image_studies"
     "|packaging|predict|providers|released|run|shortlist|simulation|tracking|tracking_server)"
 )
 

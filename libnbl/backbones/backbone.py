@@ -14,6 +14,8 @@ from libnbl.errors import InputError, first_line
 from libnbl.hashing import digest_file
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from libnbl.backbones.encoder import Encoder
     from libnbl.backbones.layers import Layers
     from libnbl.backbones.readout import Readout
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 Precision = Literal["float32", "bfloat16", "mixed", "float16"]
 PreprocessingName = Literal["auto", "native", "whole", "paper"]
 _TORCH_MEMORY = 700 << 20
+
+
+class NotConvertible(Exception):
+    """A network has no ONNX graph. The message gives the cause."""
 
 
 class Backbone(Protocol):
@@ -77,6 +83,9 @@ class Backbone(Protocol):
 
     def check(self) -> None:
         """Raise `InputError` if the user's checkpoint, arguments, layers or pooling do not fit the network."""
+
+    def graph(self) -> "ModelProto":
+        """Return the ONNX graph from bytes (images, size, size, 3) to features, or raise `NotConvertible`."""
 
     def load(self, *, on_gpu: bool = True) -> "Encoder":
         """Build the encoder in this process, on its GPU if that is allowed and works."""
@@ -188,6 +197,11 @@ class NetworkBackbone(ABC):
                 self.network()
         except InputError:  # Some networks cannot be built from shapes alone, so a real one has the last word.
             self.network()
+
+    def graph(self) -> "ModelProto":
+        from libnbl.backbones.conversion import convert
+
+        return convert(self)
 
     def load(self, *, on_gpu: bool = True) -> "Encoder":
         from libnbl.backbones.torch_encoder import load_encoder

@@ -87,7 +87,8 @@ class Layers(nn.Module):
     def inner(self, images: torch.Tensor, indices: list[int]) -> list[Tokens]:
         """Return the layers at these ascending indices, and compute nothing after them."""
         with ExitStack() as hooks, suppress(_FarEnough):
-            found = self._listen(hooks, indices, stop=True)
+            # The exporter cannot follow an exception, and drops the later layers by itself.
+            found = self._listen(hooks, indices, stop=not torch.compiler.is_exporting())
             self(images)
         if silent := [self.blocks[index] for index in indices if index not in found]:
             raise InputError(f"its forward pass never calls {silent[0]}; choose other layers")

@@ -41,6 +41,11 @@ class Preprocessing:
         """The length in pixels to which a side is resized before the crop."""
         return math.floor(self.size / self.crop_share)
 
+    @property
+    def padding_colour(self) -> tuple[int, ...]:
+        """The mean colour, which fills what a picture leaves of the square."""
+        return tuple(round(255 * mean) for mean in self.normalisation[0])
+
     def uncropped(self) -> "Preprocessing":
         """Return the same size, normalisation and interpolation, with the whole picture stretched to the square."""
         return replace(self, crop_share=1.0, mode="squash")
@@ -84,7 +89,7 @@ class Preprocessing:
         kept = (width, height)
         image = image.resize(kept, Image.Resampling[self.interpolation.upper()], box=(left, top, right, bottom))
         if min(kept) < self.size:
-            padded = Image.new("RGB", (self.size,) * 2, tuple(round(255 * mean) for mean in self.normalisation[0]))
+            padded = Image.new("RGB", (self.size,) * 2, self.padding_colour)
             padded.paste(image, ((self.size - kept[0]) // 2, (self.size - kept[1]) // 2))
             image = padded
         return np.asarray(image)

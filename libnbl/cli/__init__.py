@@ -13,6 +13,7 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import libnbl
+from libnbl.cli.export import export
 from libnbl.engine.ray_settings import OWNS_PROCESS, restore_home
 from libnbl.errors import InputError, printable, some, without_secrets
 
@@ -151,6 +152,9 @@ def predict(
     is_piped = os.path.samestat(output.stat(), os.fstat(1))
     print(*map(printable, lines), sep="\n", file=sys.stderr if is_piped else sys.stdout)
     return _FAILED if causes else 0
+
+
+app.command(export)
 
 
 @app.command

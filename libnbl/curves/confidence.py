@@ -9,9 +9,9 @@ from scipy.special import expit, softmax
 
 from libnbl.arrays import Flags, Floats, Integers
 
-_GAP_RANGE = (1e-12, 1e30)
+GAP_RANGE = (1e-12, 1e30)
 # A class is then e^-55 times as likely as the best, and smaller numbers would only be slow.
-_MOST_LOG_PENALTY = 4.0
+MOST_LOG_PENALTY = 4.0
 # Normal priors on the log sharpness, the log power and the weight of the class shares, as means and deviations.
 _PRIOR_MEANS, _PRIOR_DEVIATIONS = np.array([0.7, 0.0, 0.0]), np.array([1.5, 0.4, 1.0])
 # The prior on the noise, as rows seen with a random label and with a true one.
@@ -40,13 +40,13 @@ class Calibration:
         own, log_shares, log_gaps = (np.arange(len(truth)), truth), np.log(class_counts), _log_gaps(scores)
         log_shares -= log_shares.mean()
         margins = np.partition(log_gaps, 1, axis=1)[:, 1]
-        margins = margins[(margins > np.log(2 * _GAP_RANGE[0])) & (margins < np.log(_GAP_RANGE[1] / 2))]
+        margins = margins[(margins > np.log(2 * GAP_RANGE[0])) & (margins < np.log(GAP_RANGE[1] / 2))]
         typical = float(np.median(margins)) if len(margins) else 0.0
         log_gaps = log_gaps.astype(np.float64) - typical
 
         def objective(values: Floats) -> tuple[float, Floats]:
             power, noise, classes = np.exp(values[1]), expit(values[3]), len(class_counts)
-            penalties = np.exp(np.minimum(values[0] + power * log_gaps, _MOST_LOG_PENALTY))
+            penalties = np.exp(np.minimum(values[0] + power * log_gaps, MOST_LOG_PENALTY))
             clean = softmax(values[2] * log_shares - penalties, axis=1)
             likelihoods = (1 - noise) * clean[own] + noise / classes
             is_clean = (1 - noise) * clean[own] / likelihoods
@@ -70,13 +70,13 @@ class Calibration:
         """Give the probability of each label, (rows, classes). It is float32, since there may be many classes."""
         log_penalties = self.power * (_log_gaps(scores) - np.float32(np.log(self.scale)))
         offsets = np.asarray(self.offsets, np.float32)
-        odds = np.exp(offsets - offsets.mean() - np.exp(np.minimum(log_penalties, _MOST_LOG_PENALTY)))
+        odds = np.exp(offsets - offsets.mean() - np.exp(np.minimum(log_penalties, MOST_LOG_PENALTY)))
         odds *= (1 - self.noise) / odds.sum(axis=1, keepdims=True)
         return np.asarray(odds + self.noise / len(offsets))
 
 
 def _log_gaps(scores: Floats) -> Floats:
-    return np.asarray(np.log(np.clip(scores.max(axis=1, keepdims=True) - scores, *_GAP_RANGE).astype(np.float32)))
+    return np.asarray(np.log(np.clip(scores.max(axis=1, keepdims=True) - scores, *GAP_RANGE).astype(np.float32)))
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,39 @@ class Probe:
                 count += len(batch) - batch["label"].null_count
         return count
 
+    def export(self, output: str | Path, *, overwrite: bool = False) -> Path:
+        """Write the preprocessing, the backbone and the head as one ONNX file, which needs only onnxruntime.
+
+        The file's input `image` is an upright RGB picture of any size, as uint8 (height, width, 3). A head that was
+        fitted on ready features takes `features`, one float32 row. The output `probabilities` has an entry for each
+        class, in the order of the JSON list `classes` in the file's metadata. The file is tested before it is written.
+
+        Parameters
+        ----------
+        output : str or Path
+            The file to write.
+        overwrite : bool, default=False
+            Replace the file even if it is not an unchanged output of libnbl.
+
+        Returns
+        -------
+        Path
+            The file that was written.
+        """
+        from libnbl.results.export import check_exportable, feature_model, image_model
+
+        with output_file(output := expand_home(output), overwrite=overwrite) as partial:
+            try:
+                check_exportable(self.head)
+                if self.head.about["backbone"]:
+                    model = image_model(self.head, self._backbone, lambda pixels: self._encoder(pixels, "float32"))
+                else:
+                    model = feature_model(self.head)
+            except InputError as error:
+                raise InputError(f"cannot export {self.name}: {error}") from error
+            partial.write_bytes(model.SerializeToString())
+        return output
+
     def batches(self, source: str, *, top: int | None = None, accuracy: float | None = None) -> Iterator[pa.Table]:
         """Yield the predictions for a folder or a file, a few rows at a time. Unreadable images come last."""
         (path, has_images), about, columns = (

@@ -1,7 +1,5 @@
 """Writes a study's runs to an experiment, adding only what the store lacks."""
 
-import platform
-import shutil
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from libnbl.hashing import digest_values
 from libnbl.tracking.appearance import EXPERIMENT_TAGS, as_markdown, short_name
 from libnbl.tracking.experiments import KEY, OWNER, Experiments
+from libnbl.tracking.model import write_model
 from libnbl.tracking.runs import Run
 
 # The tags that hold a `Run`'s digests. Stored runs have these names, so they cannot change.
@@ -124,7 +123,7 @@ class RunWriter:
             client.log_artifact(run_id, str(file), "/".join(PurePosixPath(name).parts[:-1]) or None)
         for name, head in run.models.items():
             with tempfile.TemporaryDirectory() as scratch:
-                for file in _model_files(head, Path(scratch)):
+                for file in write_model(head, Path(scratch)):
                     client.log_artifact(run_id, str(file), name)
         client.set_terminated(run_id, run.status)
 
@@ -135,20 +134,3 @@ def _note_tags(tags: dict[str, str], description: str) -> dict[str, str]:
     if not note or note == current or (current and tags.get(_OUR_NOTE) != digest_values(current)):
         return {}
     return {_NOTE: note, _OUR_NOTE: digest_values(note)}
-
-
-def _model_files(head: Path, folder: Path) -> list[Path]:
-    """Write an MLflow model that is the saved head's file and the name of our loader, with nothing pickled."""
-    from mlflow.models import Model
-
-    data, definition = folder / "head.parquet", folder / "MLmodel"
-    shutil.copyfile(head, data)
-    model = Model()
-    model.add_flavor(
-        "python_function",
-        loader_module="libnbl.study.prediction",
-        data=data.name,
-        python_version=platform.python_version(),
-    )
-    model.save(definition)
-    return [data, definition]

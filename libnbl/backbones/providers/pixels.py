@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from libnbl.backbones.preprocessing import UNIT_RANGE, Preprocessing, stretched
 from libnbl.backbones.providers.provider import Provider
 from libnbl.backbones.spec import BackboneSpec
 from libnbl.errors import InputError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _USUAL_SIZE, _MOST_SIZE = 32, 128
 
@@ -66,6 +69,13 @@ class Pixels:
 
     def check(self) -> None:
         """Do nothing, since resolving the name has checked all that there is."""
+
+    def graph(self) -> "ModelProto":
+        from libnbl.graphs import Graph
+
+        pixels = Graph("pixels").value("pixels")
+        features = pixels.graph.Flatten(pixels).to(np.float32) / np.float32(255)
+        return pixels.graph.model(pixels.typed(np.uint8), features.typed(np.float32))
 
     def load(self, *, on_gpu: bool = True) -> PixelEncoder:
         return PixelEncoder(self.preprocessing.size)

@@ -1,0 +1,48 @@
+"""`nbl export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import libnbl
+from libnbl.errors import printable
+
+_Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+
+
+def export(
+    folder: Path,
+    /,
+    *,
+    output: Path,
+    dataset: str | None = None,
+    backbone: str | None = None,
+    head: str | None = None,
+    overwrite: _Flag = False,
+    trust_code: _Flag = False,
+) -> int:
+    """Write a study's chosen backbone and head as one ONNX file, which needs only onnxruntime.
+
+    Parameters
+    ----------
+    folder
+        The study's output folder.
+    output
+        The .onnx file to write.
+    dataset
+        Needed if the study has several.
+    backbone
+        In place of the chosen one.
+    head
+        In place of the chosen one.
+    overwrite
+        Replace the output even if it is not an unchanged file that libnbl wrote.
+    trust_code
+        Run the Python file that the head's backbone names. Pass it only for a folder that you trust.
+    """
+    probe = libnbl.load(folder).probe(dataset, backbone, head, trust_code=trust_code)
+    written = probe.export(output, overwrite=overwrite)
+    line = f"Exported {probe.name}: {written} ({written.stat().st_size / 1e6:,.1f} MB)"
+    print(*map(printable, [line, *probe.notes]), sep="\n")
+    return 0
