@@ -4,9 +4,18 @@ import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+_HOW_TO_LABEL = "; to start labelling, use nbl label, or nbl suggest for a table to fill in"
+
 
 class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause and the fix."""
+
+
+class NoLabels(InputError):
+    """A dataset has no labels yet. The message says how to get some."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause + _HOW_TO_LABEL)
 
 
 class RunError(OSError):

@@ -50,7 +50,12 @@ class DatasetSpec(Named, ReadOptions, ImageOptions):
 
     def located(self, base: Path, images_base: Path) -> "DatasetSpec":
         """Make the paths absolute. If `images` is not found from its base, it is looked for beside the table."""
-        changes = {"name": full_name(self.name, base)}
+        changes: dict[str, Any] = {"name": full_name(self.name, base)}
+        if self.extra_labels:  # From the same base or, failing that, from the current folder.
+            changes["extra_labels"] = tuple(
+                str(path if (path := base / expand_home(name)).exists() else expand_home(name).absolute())
+                for name in self.extra_labels
+            )
         if self.images is not None and (images := images_base / expand_home(self.images)).is_dir():
             changes["images"] = str(images)
         return self.model_copy(update=changes)

@@ -1,11 +1,12 @@
 """Sources of labelled images or ready features. Each file reads one kind into a `Dataset`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from libnbl.datasets.builtin import BUILTIN
 from libnbl.datasets.dataset import TAG_JOINER, Dataset
+from libnbl.datasets.extra_labels import batch_tables, open_folder_to_label, with_extra_labels
 from libnbl.datasets.feature_files import SUFFIXES as FEATURE_SUFFIXES
 from libnbl.datasets.features import open_features
 from libnbl.datasets.folder import open_folder
@@ -56,6 +57,33 @@ def full_name(name: str, base: Path) -> str:
 def open_dataset(name: str, options: ReadOptions | None = None) -> Dataset:
     """Read the dataset with this full name, downloading it if need be."""
     options = options or ReadOptions()
+    tables, root = added_tables(name, options), Path(name.partition(":")[2])
+    # A folder's only table is read as a label table, with all its columns, unless there are other labels to add it to.
+    is_alone = len(tables) == 1 and not options.extra_labels
+    if not tables or (is_alone and not any(root.glob("*/"))):
+        return _open_source(name, options)
+    dataset = open_to_label(name, options, tables)
+    if is_alone and dataset.rows["label"].null_count == len(dataset.rows):
+        return open_table(tables[0], options)
+    return with_extra_labels(dataset, tables, options)
+
+
+def added_tables(name: str, options: ReadOptions) -> list[Path]:
+    """List the tables whose labels are laid over a dataset's own: the batches in its folder, and `extra_labels`."""
+    scheme, _, location = name.partition(":")
+    found = batch_tables(Path(location), options) if scheme == "folder" else []
+    return list({table.resolve(): table for table in [*found, *map(Path, options.extra_labels or ())]}.values())
+
+
+def open_to_label(name: str, options: ReadOptions, tables: Sequence[Path], classes: Collection[str] = ()) -> Dataset:
+    """Read a dataset, which may have no labels yet, without those of these tables. `classes` are the user's names."""
+    scheme, _, location = name.partition(":")
+    if scheme == "folder" and Path(location).is_dir():
+        return open_folder_to_label(Path(location), options, tables, classes)
+    return _open_source(name, options)
+
+
+def _open_source(name: str, options: ReadOptions) -> Dataset:
     if name in BUILTIN:
         return BUILTIN[name].open(name, options)
     scheme, _, location = name.partition(":")

@@ -15,13 +15,13 @@ from libnbl.datasets.labels import label_text, read_labels
 from libnbl.datasets.layout import Layout
 from libnbl.datasets.listing import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, Listing, Route, route_name
 from libnbl.datasets.options import LABEL_KEYS, ReadOptions, refuse_other_keys
-from libnbl.errors import InputError
+from libnbl.errors import InputError, NoLabels
 
 
-def open_folder(root: Path, options: ReadOptions) -> Dataset:
+def open_folder(root: Path, options: ReadOptions, listing: Listing | None = None) -> Dataset:
     if not root.is_dir():
         raise InputError(f"{root} is a file; name it as table:PATH (a label table), parquet:PATH or features:PATH")
-    listing = Listing(root)
+    listing = listing or Listing(root)
     # Unsupported pictures take part in the layout, so that a class that has nothing else is noticed.
     pictures, layout = listing.images + listing.unsupported, None
     with suppress(InputError):  # A label table needs no layout. If there is none, the error is raised again below.
@@ -35,9 +35,7 @@ def open_folder(root: Path, options: ReadOptions) -> Dataset:
     _refuse_missing_images(listing, root)
     layout = layout or Layout(pictures, root, options)
     if not any(label for route, label in given.items() if layout.places[route][0] == "train"):
-        raise InputError(
-            f"{root} has no class folders; put each class's images in a folder named after it, or add a label table"
-        )
+        raise NoLabels(f"{root} has no class folders and no label table")
 
     routes = sorted(given)
     labels = read_labels(

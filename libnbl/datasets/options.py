@@ -38,6 +38,7 @@ class ReadOptions(BaseModel):
     feature_columns: _Names | None = None
     ignore_columns: _Names | None = None
     ignore_labels: _Names | None = None
+    extra_labels: _Names | None = None
     literal_labels: bool | None = None
     tag_separator: str | None = None
     class_level: Literal["top", "leaf"] | None = None

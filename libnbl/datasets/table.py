@@ -32,7 +32,7 @@ from libnbl.files import expand_home
 
 TABLE_KEYS = (*COLUMN_KEYS, "image_column", "images")
 # The quote that keeps a spreadsheet from running a cell as a formula, or from reading it as a number.
-_QUOTED = r"^'(\s*[-=+@]|[\t\r]|\d+$)"
+QUOTED = r"^'(\s*[-=+@]|[\t\r]|\d+$)"
 _MOST_CONFLICTS, _MOST_ROWS_NAMED = 10, 20
 
 # A row's file, label, part, group, and how it was picked.
@@ -117,7 +117,7 @@ def _read(path: Path, part: Part, options: ReadOptions, search: ImageSearch, fir
     named = {name.lower() for name in named_columns(options, (*COLUMN_KEYS, "image_column"))}
     table = read_table(path, lambda name: name.lower() in named or is_usual_name(name), lambda _: True)
     columns = {
-        name: pc.replace_substring_regex(column, _QUOTED, r"\1") if is_text(column) else column
+        name: pc.replace_substring_regex(column, QUOTED, r"\1") if is_text(column) else column
         for name, column in columns_of(table).items()
     }
     folder, only_there = _images_folder(path, options), options.images is not None

@@ -1,0 +1,168 @@
+"""Labels that were given later, in tables such as those of `nbl suggest`, laid over any dataset's own."""
+
+# ruff: noqa: PTH100 (Links stay as they are written, as they do when a label table is read.)
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from libnbl.datasets.dataset import Dataset, counted, make_rows, means_unlabelled, part_called
+from libnbl.datasets.folder import open_folder
+from libnbl.datasets.image_files import read_files, scan_files
+from libnbl.datasets.image_search import ImageSearch
+from libnbl.datasets.labels import label_text, read_labels
+from libnbl.datasets.listing import Listing, printable, route_name
+from libnbl.datasets.options import ReadOptions
+from libnbl.datasets.sheet import Entry, Sheet, is_batch_table
+from libnbl.datasets.table import TABLE_KEYS
+from libnbl.errors import InputError, NoLabels, some
+
+
+class RowPaths:
+    """How a table names the rows of a dataset. `paths` has a cell for each row.
+
+    An image file is named by its path from `folder`, and any other row by its file and its number there.
+    """
+
+    def __init__(self, rows: pa.Table, folder: Path) -> None:
+        self._folder, self._found = os.path.abspath(folder), dict[str, str | None]()
+        self.has_files = "file" in rows.column_names and "position" not in rows.column_names
+        self._has_links = os.path.realpath(folder) != self._folder
+        files = map(os.fsdecode, rows["file"].to_pylist()) if self.has_files else None
+        self.paths: list[str] = list(map(self._path, files) if files else map(_as_text, rows["name"].to_pylist()))
+        self.rows = {path: row for row, path in reversed(list(enumerate(self.paths)))}
+
+    def match(self, cells: Sequence[str]) -> list[str | None]:
+        """Give each cell as `paths` spells it, or None if it names no row. Files are found as in any label table."""
+        if new := [cell for cell in dict.fromkeys(cells) if cell and cell not in self.rows and cell not in self._found]:
+            self._found |= dict.fromkeys(new)
+            # The other cells help the search, since they show which folders the table is about.
+            sought = new + [cell for cell in cells if cell in self.rows]
+            found = ImageSearch().match(sought, self._folder, None, only_there=False) if self.has_files else []
+            for cell, files in zip(new, found, strict=False):
+                if len(paths := [path for path in map(self._path, files) if path in self.rows]) == 1:
+                    self._found[cell] = paths[0]
+        return [cell if cell in self.rows else self._found.get(cell) for cell in cells]
+
+    def entries(self, sheet: Sheet) -> dict[str, Entry]:
+        """Read a table by path. Of several rows for one image, the last that has a label counts."""
+        entries: dict[str, Entry] = {}
+        for path, entry in zip(self.match(sheet.column("path")), sheet.entries(), strict=True):
+            if path and (entry.label or path not in entries):
+                entries[path] = entry
+        return entries
+
+    def _path(self, file: str) -> str:
+        file = os.path.abspath(file)
+        if (path := file.removeprefix(f"{self._folder}/")) == file:
+            # Programs disagree on where `..` leads from a link.
+            is_near = os.path.commonpath([file, self._folder]) != "/" and not self._has_links
+            path = os.path.relpath(file, self._folder) if is_near else file
+        return _as_text(printable(path))
+
+
+def _as_text(path: str) -> str:
+    """Keep a spreadsheet from running a file name as a formula, in a way that leaves it a valid path."""
+    return path if path[0].isalnum() or path[0] in "./_" else f"./{path}"
+
+
+def class_names(labels: Sequence[str | None], options: ReadOptions, source: object) -> list[str | None]:
+    """Give the class that each label stands for in a study, or None if it stands for none."""
+    ignored = set(map(label_text, options.ignore_labels or ()))
+    text = pa.array([None if label in ignored else label for label in labels], pa.string())
+    return list(
+        read_labels(text, options.model_copy(update={"ignore_labels": None}), source, "cells").names.to_pylist()
+    )
+
+
+def with_entries(dataset: Dataset, labels: Sequence[str | None], picked: Mapping[int, str]) -> Dataset:
+    """Give a dataset a new label for every row, and say of some rows how they were picked."""
+    rows = dataset.rows
+    how = [picked.get(row, earlier) for row, earlier in enumerate(rows["picked"].to_pylist())]
+    for name, column in (("label", labels), ("picked", how)):
+        rows = rows.set_column(rows.column_names.index(name), name, pa.array(column, pa.string()))
+    return replace(dataset, rows=rows)
+
+
+def with_extra_labels(dataset: Dataset, tables: Sequence[Path], options: ReadOptions) -> Dataset:
+    """Lay the labels of these tables over the dataset's own. A later table's label wins."""
+    if not tables:
+        return dataset
+    refuse_other_targets(dataset)
+    labels, picked, notes = dataset.rows["label"].to_pylist(), dict[int, str](), list(dataset.notes)
+    for table in tables:
+        if not table.is_file():
+            raise InputError(f"extra_labels names {table}, which is not a file")
+        sheet, names = Sheet.read(table), RowPaths(dataset.rows, table.parent)
+        given = {names.rows[path]: entry for path, entry in names.entries(sheet).items() if entry.label}
+        for row, entry in given.items():
+            labels[row] = entry.label
+        picked |= {row: entry.picked for row, entry in given.items() if entry.picked}
+        notes += [f"Labels taken from {table.name}: {len(given):,}.", *unmatched_note(sheet, names, table)]
+    labels = class_names(labels, options, some([table.name for table in tables]))
+    return replace(with_entries(dataset, labels, picked), notes=tuple(notes))
+
+
+def refuse_other_targets(dataset: Dataset) -> None:
+    if dataset.target != "classes":
+        raise InputError(f"labels can be added only where a row has one class, and this dataset has {dataset.target}")
+
+
+def unmatched_note(sheet: Sheet, names: RowPaths, table: Path) -> tuple[str, ...]:
+    """Account for the rows of a table that name nothing in the dataset, and refuse a table that has no others."""
+    cells = sheet.column("path")
+    strays = [cell for cell, path in zip(cells, names.match(cells), strict=True) if not path]
+    if strays and len(strays) == len(cells):
+        raise InputError(f"{table} is about other data: it names {some(strays, 2)[:200]}, and no row of this dataset")
+    return counted(f"Rows of {table.name} that name nothing in the dataset, and are not used", strays)
+
+
+def batch_tables(root: Path, options: ReadOptions) -> list[Path]:
+    """Find the tables of `nbl suggest` and `nbl label` at the top of a folder, unless keys say how to read it."""
+    if options.class_level or any(getattr(options, key) is not None for key in TABLE_KEYS):
+        return []
+    files = (file for file in sorted(root.glob("[!.]*.csv")) if not part_called(file.stem) and file.stem != "metadata")
+    return [file for file in files if file.is_file() and is_batch_table(file)]
+
+
+def open_folder_to_label(root: Path, options: ReadOptions, tables: Sequence[Path], classes: Collection[str]) -> Dataset:
+    """Read a folder as it is without these tables. It need have no labels, and its subfolders need be no classes."""
+    listing, own = Listing(root), {table.resolve() for table in tables}
+    listing.others = [route for route in listing.others if root.joinpath(*route).resolve() not in own]
+    try:
+        dataset = open_folder(root, options, listing)
+    except NoLabels:
+        ids, locators = scan_files(str(root.joinpath(*route)) for route in listing.images)
+        rows = make_rows(ids, list(map(route_name, listing.images)), [None] * len(ids), "unlabelled", **locators)
+        skipped = counted("Pictures in formats that cannot be read", list(map(route_name, listing.unsupported)))
+        return Dataset(rows, read_files, notes=skipped + listing.notes)
+    labels = set(dataset.rows["label"].drop_null().unique().to_pylist())
+    folders = {label_text(name) or "" for route in listing.images for name in route[:-1]}
+    if options.class_level or not labels or not labels <= folders:
+        return dataset
+    if classes and not any(map(means_unlabelled, folders)):
+        are_classes = bool(set(map(str.casefold, classes)) & set(map(str.casefold, labels)))
+    else:
+        are_classes = len(labels) > 1 or bool(dataset.rows["label"].null_count)
+    if are_classes and not _contradict(tables, dataset.rows, labels):
+        return dataset
+    note = counted("Subfolders that are not taken for classes", sorted(labels))
+    rows = pa.concat_tables(filter(None, [dataset.rows, dataset.validation_rows]))
+    rows = rows.set_column(rows.column_names.index("test"), "test", pa.repeat(False, len(rows)))
+    return with_entries(Dataset(rows, read_files, notes=note + listing.notes), [None] * len(rows), {})
+
+
+def _contradict(tables: Sequence[Path], rows: pa.Table, folders: set[str]) -> bool:
+    """Tell whether the tables ask for the labels of images in these folders, and never give a folder's name."""
+    rows = rows.filter(pc.field("label").is_valid())
+    given = {
+        entry.label
+        for table in filter(Path.is_file, tables)
+        for entry in RowPaths(rows, table.parent).entries(Sheet.read(table)).values()
+        if entry.status != "checked"
+    }
+    return bool(given) and not given & folders
