@@ -20,7 +20,7 @@ from libnbl.engine.copies import CopySearch
 from libnbl.engine.groups import copy_numbers, with_units
 from libnbl.engine.picking import BY_MODEL, with_enough_random_rows, with_random_test_rows, with_sample_of_pool
 from libnbl.engine.survey import Survey
-from libnbl.errors import InputError, some
+from libnbl.errors import InputError, NoLabels, some
 
 _MOST_NAMES_LISTED = 200
 # Up to here, a fifth of the rows is too small a test set to rank anything.
@@ -36,23 +36,12 @@ _HAS_LABEL = pc.field("label").is_valid()
 
 
 @dataclass(frozen=True)
-class PreparedDataset:
-    """`rows` has a row for each row of the `design`, with its `role`. `notes` accounts for all that was left out.
-
-    The rows of each role are in the order of their content, so nothing downstream depends on file names, on row order
-    or on what the classes are called. The split `is_provisional` until the search for copies has finished.
-    `withheld` says why no error may be stated, if that is known before any fit.
-    """
+class DatasetRows:
+    """Some rows of a surveyed dataset, which is all that extraction needs."""
 
     spec: DatasetSpec
     survey: Survey
     rows: pa.Table
-    design: Design
-    profile: str | None
-    has_own_split: bool
-    notes: list[str]
-    is_provisional: bool = False
-    withheld: str | None = None
 
     @property
     def source(self) -> Dataset:
@@ -61,6 +50,23 @@ class PreparedDataset:
     @property
     def rendering(self) -> Rendering:
         return self.survey.rendering
+
+
+@dataclass(frozen=True)
+class PreparedDataset(DatasetRows):
+    """`rows` has a row for each row of the `design`, with its `role`. `notes` accounts for all that was left out.
+
+    The rows of each role are in the order of their content, so nothing downstream depends on file names, on row order
+    or on what the classes are called. The split `is_provisional` until the search for copies has finished.
+    `withheld` says why no error may be stated, if that is known before any fit.
+    """
+
+    design: Design
+    profile: str | None
+    has_own_split: bool
+    notes: list[str]
+    is_provisional: bool = False
+    withheld: str | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -77,6 +83,8 @@ def prepare(
 ) -> PreparedDataset:
     """`earlier_sides` says which rows were test rows in the last run, and `unreadable` why images cannot be decoded."""
     source, notes = survey.source, list(survey.source.notes)
+    if source.rows["label"].null_count == len(source.rows):
+        raise NoLabels("no row has a label")
     kind = TARGETS[source.target]
     validation = source.rows[:0] if source.validation_rows is None else source.validation_rows
     rows = pa.concat_tables([_with_roles(source.rows), _with_roles(validation, "validation")])

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 from libnbl.curves.selection_bias import LEAST_POOL_ROWS, Bias
 
 BY_MODEL = (pc.field("picked") == "model") & pc.field("label").is_valid()
-_LEAST_RANDOM_ROWS = 20
+LEAST_RANDOM_ROWS = 20
 _POOL_ROWS_TO_COMPARE = 500
 _MARK_THEM = (
-    f'label at least {_LEAST_RANDOM_ROWS} more at random, and mark the earlier ones "model" in a column named picked'
+    f'label at least {LEAST_RANDOM_ROWS} more at random, and mark the earlier ones "model" in a column named picked'
 )
 WITHHELD: dict[Bias, str] = {
     "harder": "the labelled rows are much harder than the unlabelled ones, as when the least confident were picked, "
@@ -32,12 +32,12 @@ def with_enough_random_rows(rows: pa.Table, notes: list[str]) -> tuple[pa.Table,
         return rows, None
     test = rows.filter(pc.field("role") == "test")
     candidates = test if len(test) else rows.filter(pc.field("label").is_valid())
-    if (random := len(candidates.filter(~BY_MODEL))) >= min(_LEAST_RANDOM_ROWS, len(candidates)):
+    if (random := len(candidates.filter(~BY_MODEL))) >= min(LEAST_RANDOM_ROWS, len(candidates)):
         notes.append(f"Labels that a model picked, which are trained on but not scored: {picked:,}.")
         return rows, None
     return rows.set_column(rows.column_names.index("picked"), "picked", pa.repeat("random", len(rows))), (
         f"only {random} of the {'test' if len(test) else 'labelled'} rows were picked at random, and those that a "
-        f"model picked are no sample of the data; label at least {_LEAST_RANDOM_ROWS - random} more at random"
+        f"model picked are no sample of the data; label at least {LEAST_RANDOM_ROWS - random} more at random"
     )
 
 

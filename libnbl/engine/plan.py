@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ from libnbl.engine.copies import CopySearch
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.progress import Progress
+from libnbl.engine.reuse import labelling_cache, reusing
 from libnbl.engine.shortlist import Shortlist
 from libnbl.engine.sources import Extraction, ready_output
 from libnbl.engine.splits import SPLITS, earlier_sides
@@ -227,14 +229,12 @@ def make_plan(
         resolved: dict[PreprocessingName, Backbone] = {}  # Resolving may build the user's network.
         for label, data in plan.datasets.items():
             if holds_images(data.spec.name):
-                name: PreprocessingName = spec.preprocessing or study.preprocessing
-                if name == "auto":
-                    name = "whole" if data.survey.has_long_images else "native"
+                name = data.survey.settled(spec.preprocessing or study.preprocessing)
                 settled = spec.model_copy(update={"preprocessing": name})
                 if name not in resolved:
                     resolved[name] = resolve_backbone(settled, name)
-                extraction = Extraction(data, settled, name, resolved[name], study.precision, plan.cache)
-                plan.jobs.append(Job(label, extraction))
+                build = partial(Extraction, data, settled, name, resolved[name], study.precision)
+                plan.jobs.append(Job(label, reusing(build, plan.cache, labelling_cache())))
     for label in plan.datasets:
         rivals = {
             job.extraction.spec.label: job.extraction for job in plan.jobs if job.extraction and job.dataset == label

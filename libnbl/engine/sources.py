@@ -13,7 +13,7 @@ from libnbl.backbones.backbone import PreprocessingName
 from libnbl.cache.features import CachedFeatures, Features, FeatureStore, ReadyFeatures
 from libnbl.cache.shelf import Shelf
 from libnbl.curves.fitting import NO_BACKBONE
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.dataset import DatasetRows
 from libnbl.engine.extraction import Shard, in_reading_order
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.hashing import digest_values
@@ -31,7 +31,7 @@ class Extraction:
 
     def __init__(
         self,
-        data: PreparedDataset,
+        data: DatasetRows,
         spec: BackboneSpec,
         preprocessing: PreprocessingName,
         backbone: Backbone,
@@ -52,7 +52,7 @@ class Extraction:
         )
         self.read_cache(data)
 
-    def read_cache(self, data: PreparedDataset) -> None:
+    def read_cache(self, data: DatasetRows) -> None:
         """Find what is stored of these rows. `missing` gets a row for each distinct image that is not."""
         self.data, ids = data, data.rows["pixels_id"]
         variant = [] if ids.equals(data.rows["id"]) else [asdict(data.rendering)]
@@ -83,7 +83,7 @@ class Extraction:
         return self.shard(in_reading_order(self.data.rows.slice(0, _CHECKED_IMAGES)))
 
 
-def ready_output(data: PreparedDataset) -> Output:
+def ready_output(data: DatasetRows) -> Output:
     assert data.source.features is not None, "the dataset is a table of features"
     return NO_BACKBONE, ReadyFeatures(data.source.features, data.rows["position"].to_numpy()), {}, None
 

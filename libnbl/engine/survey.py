@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from libnbl.backbones.backbone import PreprocessingName
 from libnbl.config.keys import DatasetSpec
 from libnbl.copies.feature_rows import near_copies
 from libnbl.curves.targets import TARGETS
@@ -33,6 +34,10 @@ class Survey:
     has_long_images: bool = False
     # For a table of features, the id of the first row of each set of near copies, by the id of each member.
     links: dict[str, str] | None = None
+
+    def settled(self, preprocessing: PreprocessingName) -> PreprocessingName:
+        """Say what the preprocessing `auto` means for these images. Any other is returned as it is."""
+        return preprocessing if preprocessing != "auto" else "whole" if self.has_long_images else "native"
 
     def with_note(self, note: str) -> "Survey":
         return replace(self, source=replace(self.source, notes=(*self.source.notes, note)))
