@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from libnbl.api import load, plan, run
+    from libnbl.api import load, plan, run, suggest
     from libnbl.config.study import Study
     from libnbl.curves.learning_curve import learning_curve
     from libnbl.engine.plan import Plan
@@ -45,10 +45,11 @@ __all__ = [
     "load",
     "plan",
     "run",
+    "suggest",
 ]
 # Every other name is a head.
 _MODULES = {
-    **dict.fromkeys(("run", "plan", "load"), "api"),
+    **dict.fromkeys(("run", "plan", "load", "suggest"), "api"),
     "Study": "config.study",
     "Plan": "engine.plan",
     "Results": "results.results",

@@ -5,14 +5,22 @@ import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import pyarrow as pa
+
 from libnbl import papers
+from libnbl.annotation.collection import Collection
+from libnbl.annotation.features import Extractor
+from libnbl.annotation.session import Session
+from libnbl.annotation.suggestions import add_suggestions, refuse_if_all_labelled
 from libnbl.config.loading import defining_file, load_study
 from libnbl.config.placement import resolve_placement
 from libnbl.config.study import Study
+from libnbl.datasets import holds_images
 from libnbl.engine.choice import executor_for
 from libnbl.engine.outputs import write_results
 from libnbl.engine.pipeline import Pipeline
@@ -198,6 +206,98 @@ def load(folder: PathLike) -> Results:
     100
     """
     return Results.read(expand_home(os.fspath(folder)).absolute())
+
+
+def suggest(
+    dataset: PathLike | Mapping[str, Any],
+    output: PathLike | None = None,
+    *,
+    backbone: str | Mapping[str, Any] | None = None,
+    count: int = 50,
+    classes: Sequence[str] = (),
+    set: Mapping[str, Any] | Sequence[str] = (),
+    cache: PathLike | None = None,
+    progress: bool = True,
+) -> pa.Table:
+    """Choose the images to label next. About a quarter are picked at random, so that the error can be estimated.
+
+    Parameters
+    ----------
+    dataset : str, path or dict
+        A folder of images, which need have no labels, or any other dataset of a study that has unlabelled rows.
+    output : path, optional
+        A CSV file to fill in. If it exists, its labels are used, its rows are not asked for again, and the new rows
+        are added at its end.
+    backbone : str or dict, optional
+        The default is the first of a study's default backbones.
+    count : int, default=50
+        How many rows to choose.
+    classes : list of str, optional
+        The names of the classes, if they are known.
+    set : dict, or list of "KEY=VALUE", optional
+        Keys of a study that say how to read the dataset.
+    cache : path, optional
+        Where the features go. The default is a cache of the user's, which `run` reuses.
+    progress : bool, default=True
+        Print the notes on the dataset, a progress bar, and what to do next.
+
+    Returns
+    -------
+    pyarrow.Table
+        `path`, an empty `label`, and `picked`, which is "random" or "model". A path starts from the folder of
+        `output`, or is absolute if there is none. A row of a Parquet file or a feature table is named `FILE:NUMBER`.
+
+    Examples
+    --------
+    >>> import libnbl, numpy as np
+    >>> from sklearn.datasets import load_digits
+    >>> X, y = load_digits(return_X_y=True)
+    >>> np.savez("partly.npz", X=X, y=np.where(np.arange(len(y)) < 20, y, -1))  # The label -1 means none.
+    >>> batch = libnbl.suggest("features:partly.npz", count=8, progress=False)
+    >>> batch.column_names, batch["picked"].to_pylist().count("random")
+    (['path', 'label', 'picked'], 2)
+    """
+    if not isinstance(count, Integral) or count < 1:
+        raise InputError(f"--count must be a whole number from 1 up, not {count!r}")
+    display = Display(quiet=not progress)
+    with _as_guest(False), TemporaryDirectory() as scratch, display.bars():
+        table = expand_home(os.fspath(output or Path(scratch, "unsaved.csv"))).absolute()
+        collection = _collection(_study_to_label(dataset, backbone, set), table, classes, display)
+        return add_suggestions(collection, int(count), os.fspath(cache or ""), display, is_saved=bool(output))
+
+
+def labelling_session(
+    images: PathLike,
+    *,
+    labels: PathLike | None = None,
+    classes: Sequence[str] = (),
+    backbone: str | None = None,
+    set: Mapping[str, Any] | Sequence[str] = (),
+    cache: PathLike | None = None,
+) -> Session:
+    """Read the images and the labels so far, for the labelling page. Entering the session starts the extraction."""
+    study, display = _study_to_label(images, backbone, set), Display()
+    if not holds_images(name := study.datasets[0].name):
+        raise InputError(f"{images} has features and no images to show; use nbl suggest")
+    scheme, _, location = name.partition(":")
+    default = {"folder": Path(location, "labels.csv"), "table": Path(location)}.get(scheme, Path("labels.csv"))
+    collection = _collection(study, expand_home(os.fspath(labels or default)).absolute(), classes, display)
+    if scheme == "folder" and not collection.file.entries:
+        refuse_if_all_labelled(collection)
+    return Session(collection, Extractor(collection, os.fspath(cache or ""), display))
+
+
+def _study_to_label(dataset: Any, backbone: Any, settings: Any) -> Study:
+    return load_study(
+        None, [dataset], [backbone] if backbone else [], [settings] if type(settings) is str else settings
+    )
+
+
+def _collection(study: Study, table: Path, classes: Sequence[str], display: Display) -> Collection:
+    collection = Collection(study, table, classes.split(",") if isinstance(classes, str) else classes)
+    for note in collection.notes:
+        display.say(note)
+    return collection
 
 
 def redraw_report(results: Results) -> None:

@@ -13,6 +13,7 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import libnbl
+from libnbl.cli import labels
 from libnbl.cli.export import export
 from libnbl.engine.ray_settings import OWNS_PROCESS, restore_home
 from libnbl.errors import InputError, printable, some, without_secrets
@@ -155,6 +156,8 @@ def predict(
 
 
 app.command(export)
+app.command(labels.suggest)
+app.command(labels.label)
 
 
 @app.command

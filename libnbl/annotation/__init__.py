@@ -1,0 +1,1 @@
+"""Asking for labels: the table that keeps them, what to ask next, and how good the classifier has become."""
