@@ -131,7 +131,7 @@ def test_the_lower_bound_is_below_the_minimum_from_any_point(seed, classes, iter
     X = 3 + random.normal(size=(classes, 5))[y] + random.normal(size=(len(y), 5))
     path, minimum = LogisticPath(X, y, classes), newton_minimum(X, y, 2)
     path.approximate(2, 1e-12, iterations)
-    bound = lower_bound(path.objective, path.objective.residuals)
+    bound = lower_bound(path.objective, path.objective.point, lambda loss: loss.residuals)
     assert bound <= minimum * (1 + 1e-12)
     assert iterations < 20 or bound > 0.999 * minimum
 

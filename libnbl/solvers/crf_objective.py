@@ -5,7 +5,7 @@ import numpy as np
 from libnbl.arrays import Floats, Integers, inner
 from libnbl.solvers.centred import Centred
 from libnbl.solvers.chains import Chains, Posterior
-from libnbl.solvers.curvature import Curvature
+from libnbl.solvers.curvature import Curvature, Projection
 
 _LEAST_RANK = 16
 _PAIR_CURVATURE = 0.125  # Of a transition, per count and per unit of its labels' variance; found by trial.
@@ -20,13 +20,14 @@ class CRFObjective:
 
     def __init__(self, features: Floats, codes: Integers, chains: Chains, strength: float) -> None:
         self.chains, self.strength, labels = chains, strength, codes[chains.rows]
-        self.rows = Centred(np.column_stack([features[chains.rows], np.arange(len(codes)) < chains.count]))
-        self.mean = self.rows.mean
+        centred = Centred(np.column_stack([features[chains.rows], np.arange(len(codes)) < chains.count]))
+        self.rows, self.mean = centred.as_one_block(), centred.mean
         self.own = (labels, np.arange(len(labels)))
         classes, self.width = labels.max() + 1, len(self.mean)
         self.pairs = np.zeros((classes, classes), features.dtype)
         np.add.at(self.pairs, (labels[chains.previous], labels[chains.count :]), 1)
-        self.curvature = Curvature(self.rows, max(_LEAST_RANK, round((features.size / 2) ** (1 / 3))))
+        self.curvature = Curvature(centred, max(_LEAST_RANK, round((features.size / 2) ** (1 / 3))))
+        self.projection = Projection(self.rows, self.curvature.basis)
         self.iteration = 0
         self.point = np.zeros((classes, self.width + 1 + classes), features.dtype)
         self.margins = np.zeros((classes, len(labels)), features.dtype)
@@ -94,7 +95,9 @@ class CRFObjective:
         iteration, self.iteration = self.iteration, self.iteration + 1
         if iteration.bit_count() > 1:
             return
-        self.curvature.update(self.strength, self._residuals(self.posterior), alike=not iteration)
+        residuals = self._residuals(self.posterior)
+        sums = self.projection.hessians(self.strength, residuals, None, residuals.shape[1], alike=not iteration)
+        self.curvature.update(self.strength, len(residuals), *sums)
         variances = self.curvature.totals[:, 0] / np.maximum(self.posterior.marginals.sum(axis=1), 1)
         counts = self.posterior.pairs + self.pairs
         self.pair_scales = 1 / (1 + counts * (variances[:, None] + variances) * _PAIR_CURVATURE)

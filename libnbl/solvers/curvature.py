@@ -8,7 +8,7 @@ within the leading principal directions and the intercept, and as a diagonal out
 import numpy as np
 
 from libnbl.arrays import Tensor, beside
-from libnbl.solvers.centred import Centred
+from libnbl.solvers.centred import Centred, CentredBlock
 
 _SAMPLE_PER_DIRECTION = 8
 _BOUNDARY_ROWS = 3  # In units of the mean class size.
@@ -16,20 +16,22 @@ _MOST_BOUNDARY_ROWS_PER_DIRECTION = 80
 _GROUPS = 12  # Of classes, whose boundary rows are in memory together.
 
 
-class Curvature:
-    """The preconditioner for these `rows`, with `rank` principal directions. Call `update` before `solve`."""
+class Projection:
+    """A block of rows in the principal directions of `basis`, with a last column of ones for the intercept."""
 
-    def __init__(self, rows: Centred, rank: int) -> None:
-        self.xp, self.rank, self.spread = rows.xp, min(rank, rows.width), rows.spread
-        self.basis, self.variances_outside = _leading_directions(rows, self.rank)
-        self.projected = rows.project(self.xp.concat([self.basis, self.basis[:, :1]], axis=1))
-        self.projected[:, -1] = 1  # For the intercept.
+    def __init__(self, rows: CentredBlock, basis: Tensor) -> None:
+        self.xp, self.rank = rows.xp, basis.shape[1]
+        self.projected = rows.project(self.xp.concat([basis, basis[:, :1]], axis=1))
+        self.projected[:, -1] = 1
         self.gram = self.projected.T @ self.projected
 
-    def update(self, strength: float, residuals: Tensor, sample_weight: Tensor | None = None, *, alike: bool) -> None:
-        """Rebuild the blocks from `residuals`, the probabilities less the one-hot labels, (classes, rows).
+    def hessians(
+        self, strength: float, residuals: Tensor, sample_weight: Tensor | None, all_rows: int, *, alike: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return each class's X' diag(c_k) X over these rows, which are some of `all_rows`, and its sum of c_k.
 
-        If `alike`, one block serves every class.
+        `residuals` are the probabilities less the one-hot labels, (classes, rows). If `alike`, one matrix serves
+        every class.
         """
         xp, size = self.xp, self.xp.abs(self._by_boundary(residuals))
         weights = strength * size * xp.clip(1 - size, 1e-3, None)
@@ -38,23 +40,17 @@ class Curvature:
         weights = self._at_start(weights) if alike else weights
         classes, rows = weights.shape
         # A class's heaviest rows count one by one, and the rest at their mean weight.
-        most = 0 if alike else _MOST_BOUNDARY_ROWS_PER_DIRECTION * self.rank
+        most = 0 if alike else -(-_MOST_BOUNDARY_ROWS_PER_DIRECTION * self.rank * rows // all_rows)
         light = rows - min(rows - 1, most, self._boundary_rows(rows, classes))
         heavy = (np.argpartition(weights, light - 1, axis=1) if xp is np else xp.argsort(weights, axis=1))[:, light:]
         heavy_weights = xp.take_along_axis(weights, heavy, axis=1)
-        self.totals = xp.sum(weights, axis=1, keepdims=True)
-        floor = xp.maximum(self.totals - xp.sum(heavy_weights, axis=1, keepdims=True), 1e-4 * self.totals) / light
+        totals = xp.sum(weights, axis=1, keepdims=True)
+        floor = xp.maximum(totals - xp.sum(heavy_weights, axis=1, keepdims=True), 1e-4 * totals) / light
         roots, blocks = xp.sqrt(xp.clip(heavy_weights - floor, 0, None)), floor[:, :, None] * self.gram
         at_once = 1 + classes // _GROUPS
         for group in (slice(start, start + at_once) for start in range(0, classes, at_once)):
             blocks[group] += self._weighted_grams(heavy[group], roots[group])
-        diagonals = xp.reshape(blocks, (classes, -1))[:, :: self.rank + 2]
-        diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
-        diagonals[:, :-1] += 1
-        # Once a class is set apart its intercept has no curvature, and would take up every step.
-        diagonals[:, -1] += min(1 / (self.spread or 1), strength * rows / len(residuals) / 100)
-        self.inverses = xp.linalg.inv(blocks)
-        self.outside = 1 / (1 + self.totals * self.variances_outside)
+        return blocks, totals
 
     def _by_boundary(self, residuals: Tensor) -> Tensor:
         return residuals[:1] if len(residuals) == 2 else residuals  # Two classes share one boundary.
@@ -69,6 +65,38 @@ class Curvature:
         scaled = self.projected[rows]
         scaled *= roots[:, :, None]
         return scaled.mT @ scaled
+
+
+class TagProjection(Projection):
+    """The same for tags, each of which has a boundary of its own."""
+
+    def _by_boundary(self, residuals: Tensor) -> Tensor:
+        return residuals
+
+    def _at_start(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def _boundary_rows(self, rows: int, classes: int) -> int:
+        return rows // 3
+
+
+class Curvature:
+    """The preconditioner for these `rows`, with `rank` principal directions. Call `update` before `solve`."""
+
+    def __init__(self, rows: Centred, rank: int) -> None:
+        self.xp, self.rank, self.spread, self.count = rows.xp, min(rank, rows.width), rows.spread, rows.count
+        self.basis, self.variances_outside = _leading_directions(rows, self.rank)
+
+    def update(self, strength: float, classes: int, blocks: Tensor, totals: Tensor) -> None:
+        """Invert the blocks, given the sums over all rows of what `Projection.hessians` returns."""
+        xp, self.totals = self.xp, totals
+        diagonals = xp.reshape(blocks, (len(blocks), -1))[:, :: self.rank + 2]
+        diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
+        diagonals[:, :-1] += 1
+        # Once a class is set apart its intercept has no curvature, and would take up every step.
+        diagonals[:, -1] += min(1 / (self.spread or 1), strength * self.count / classes / 100)
+        self.inverses = xp.linalg.inv(blocks)
+        self.outside = 1 / (1 + self.totals * self.variances_outside)
 
     def solve_inside(self, vector: Tensor) -> Tensor:
         """Apply the inverse blocks to a vector in the principal directions and the intercept, (classes, rank + 1)."""
@@ -96,16 +124,7 @@ class Curvature:
 
 
 class TagCurvature(Curvature):
-    """The preconditioner for tags. Each has a boundary and a block of its own, and none constrains another."""
-
-    def _by_boundary(self, residuals: Tensor) -> Tensor:
-        return residuals
-
-    def _at_start(self, weights: Tensor) -> Tensor:
-        return weights
-
-    def _boundary_rows(self, rows: int, classes: int) -> int:
-        return rows // 3
+    """The preconditioner for tags, none of which constrains another."""
 
     def _identified(self, step: Tensor) -> Tensor:
         return step

@@ -9,57 +9,99 @@ where c_i is C times the row's weight. The minimum's own probabilities make D eq
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from libnbl.arrays import Tensor, inner
-from libnbl.solvers.logistic_objective import ROUNDING_UNITS, LogisticObjective
+from libnbl.arrays import Floats, Tensor, inner
+from libnbl.blocks.rows import Range
+from libnbl.solvers.logistic_loss import ROUNDING_UNITS, Keyed, LogisticLoss
+from libnbl.solvers.logistic_objective import LogisticObjective, keyed
 
-_BLOCK_VALUES = 1 << 20
+_SLICE_VALUES = 1 << 20
+
+# Gives Q - Y for the rows of one block, (classes, rows).
+Residuals = Callable[[LogisticLoss], Tensor]
 
 
-def lower_bound(objective: LogisticObjective, residuals: Tensor, *, allow_rounding: bool = False) -> float:
-    """Return D near the probabilities Y + `residuals`, (classes, rows), or minus infinity if they are far from valid.
+def lower_bound(
+    objective: LogisticObjective, point: Tensor, residuals: Residuals, *, allow_rounding: bool = False
+) -> float:
+    """Return D near the probabilities Y + `residuals`, or minus infinity if they are far from valid.
 
-    With `allow_rounding`, the part of each weight's gradient that is below the rounding error of its own sum is
-    ignored. The bound then holds for features that differ from the given ones in their last bits.
+    `point` is the solution that it will be compared with, in the coordinates of the given rows. With `allow_rounding`,
+    the part of each weight's gradient that is below the rounding error of its own sum is ignored. The bound then holds
+    for features that differ from the given ones in their last bits.
     """
-    xp, weights = objective.xp, objective.point[:, :-1]
-    residuals = objective.balanced(residuals)
-    if (entropies := objective.entropies(residuals)) is None:
+    xp, weights, strength = objective.xp, point[:, :-1], objective.strength
+    step = objective.as_tensor(objective.loss_type.intercept_step(*objective.total(_intercept_sums, residuals)))
+    entropy, sums, sizes = objective.total(_dual_sums, residuals, step, allow_rounding)
+    if entropy == -math.inf:
         return -math.inf
-    sums = objective.loss_gradient(residuals)
+    sums *= strength
     gradient = sums[:, :-1] + weights
     if allow_rounding:
-        noise = (
-            ROUNDING_UNITS * xp.finfo(residuals.dtype).eps * objective.strength * _absolute_sums(objective, residuals)
-        )
+        noise = ROUNDING_UNITS * xp.finfo(point.dtype).eps * strength * sizes
         gradient -= np.clip(gradient, -noise, noise)
     dual_weights = weights - gradient
-    entropy = objective.strength * float(xp.sum(objective.weighted(entropies), dtype=xp.float64))
     # Rounding leaves the class totals a little out of balance, which the intercepts could exploit.
-    imbalance = float(xp.sum(xp.abs(sums[:, -1] * objective.point[:, -1])))
-    return entropy - inner(dual_weights, dual_weights) / 2 - imbalance
+    imbalance = float(xp.sum(xp.abs(sums[:, -1] * point[:, -1])))
+    return float(strength * entropy - inner(dual_weights, dual_weights) / 2 - imbalance)
 
 
-def relaxed_residuals(objective: LogisticObjective) -> Tensor:
+def _intercept_sums(loss: LogisticLoss, residuals: Residuals) -> tuple[Floats, Floats]:
+    return loss.intercept_sums(residuals(loss))
+
+
+def _dual_sums(
+    loss: LogisticLoss, residuals: Residuals, step: Tensor, with_sizes: bool
+) -> tuple[float, Tensor, Tensor]:
+    """Return a block's entropy, its gradient and, if asked, its `_absolute_sums`, after the intercepts' `step`."""
+    balanced = loss.shifted(residuals(loss), step)
+    if (entropies := loss.entropies(balanced)) is None:
+        return -math.inf, 0.0, 0.0
+    entropy = float(loss.xp.sum(loss.weighted(entropies), dtype=loss.xp.float64))
+    return entropy, loss.gradient_of(balanced, loss.given), _absolute_sums(loss, balanced) if with_sizes else 0.0
+
+
+def relaxed_residuals(objective: LogisticObjective) -> Residuals:
     """Return the residuals after the linear effect of a step in the preconditioner's principal directions.
 
     Those stiff directions hold most of the gradient and little of the remaining gain, so this tightens the bound.
     """
-    curvature = objective.curvature
-    gradient = curvature.inside(objective.last_gradient)
-    step = -curvature.solve_inside(gradient)
-    margins = objective.relative(step @ curvature.projected.T)
-    change = objective.response(objective.probabilities(objective.residuals), margins)
-    bend = objective.strength * inner(objective.weighted(change), margins) + inner(step[:, :-1], step[:, :-1])
+    gradient = objective.curvature.inside(objective.last_gradient)
+    step = -objective.curvature.solve_inside(gradient)
+    move = objective.basis, keyed(step)
+    of_loss, margins = objective.total(_bend, *move)
+    bend = objective.strength * of_loss + inner(step[:, :-1], step[:, :-1])
     length = -inner(gradient, step) / bend if bend > 0 else 0.0
     # No probability turns negative while the margins change by less than a half.
-    return objective.residuals + change * min(length, 0.4 / (float(objective.xp.max(abs(margins))) or 1))
+    return partial(_relaxed, *move, min(length, 0.4 / (float(margins.high) or 1)))
 
 
-def _absolute_sums(objective: LogisticObjective, residuals: Tensor) -> Tensor:
+def _effect(loss: LogisticLoss, basis: Keyed, step: Keyed) -> tuple[Tensor, float, Range]:
+    """Return the change that a step makes to the probabilities, the loss's curvature along it, and its reach."""
+
+    def compute(values: Tensor) -> tuple[Tensor, float, Range]:
+        margins = loss.relative(values @ loss.projection(basis).projected.T)
+        change = loss.response(loss.probabilities(loss.residuals), margins)
+        return change, inner(loss.weighted(change), margins), Range(0.0, float(loss.xp.max(abs(margins))))
+
+    effect: tuple[Tensor, float, Range] = loss.remember("change", step, compute)
+    return effect
+
+
+def _bend(loss: LogisticLoss, basis: Keyed, step: Keyed) -> tuple[float, Range]:
+    return _effect(loss, basis, step)[1:]
+
+
+def _relaxed(basis: Keyed, step: Keyed, length: float, loss: LogisticLoss) -> Tensor:
+    return loss.residuals + _effect(loss, basis, step)[0] * length
+
+
+def _absolute_sums(loss: LogisticLoss, residuals: Tensor) -> Tensor:
     """Return |residuals| @ |features|, (classes, features), which scales the rounding error of a gradient."""
-    features, sizes = objective.rows.stored, np.abs(objective.weighted(residuals))
-    rows = 1 + _BLOCK_VALUES // features.shape[1]
+    features, sizes = loss.given.read(), np.abs(loss.weighted(residuals))
+    rows = 1 + _SLICE_VALUES // features.shape[1]
     return sum(sizes[:, at : at + rows] @ np.abs(features[at : at + rows]) for at in range(0, len(features), rows))

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from libnbl.arrays import Floats, Integers, Tensor, beside, on_host
+from libnbl.arrays import Floats, Integers, Tensor, on_host
 from libnbl.solvers.centred import Centred
 from libnbl.solvers.duality import lower_bound, relaxed_residuals
 from libnbl.solvers.lbfgs import LEAST_TOLERANCE, minimise, warn_unconverged
@@ -26,8 +26,8 @@ PLACEMENT: ContextVar[Callable[[Floats, int], Tensor] | None] = ContextVar("plac
 class LogisticPath:
     """Minimises C * the sum of the rows' weighted log losses + |weights|^2 / 2.
 
-    `features` is (rows, features), and `codes` numbers the classes from 0. `expected_fits` says how much a change of
-    coordinates may cost and still repay itself.
+    `features` is an array, a tensor or `Rows`, (rows, features), and `codes` numbers the classes from 0.
+    `expected_fits` says how much a change of coordinates may cost and still repay itself.
     """
 
     # Part of the identity of every head that uses this solver: raise it when the same inputs would give other weights.
@@ -50,13 +50,14 @@ class LogisticPath:
             features = move(features, class_count)
         with np.errstate(over="ignore", invalid="ignore"):  # `minimise` raises on what is not finite.
             self.rows = rows = Centred(features)  # That changes only the intercept, which is not penalised.
-            in_span = rows.xp is np and _span_is_cheaper(rows.count, rows.width, class_count, expected_fits)
+            is_array = isinstance(features, np.ndarray)
+            in_span = is_array and _span_is_cheaper(rows.count, rows.width, class_count, expected_fits)
             self.mean, self.span = on_host(rows.mean), _RowSpan(rows) if in_span else None
-            self.objective = self._objective_on(Centred(self.span.rows) if self.span else rows)
+            self.objective = self._objective_on(*((Centred(self.span.rows), rows) if self.span else (rows, None)))
         self.reached, self.iterations, self.converged = 0.0, 0, False
 
-    def _objective_on(self, rows: Centred) -> LogisticObjective:
-        return LogisticObjective(rows, *self.labels)
+    def _objective_on(self, rows: Centred, given: Centred | None) -> LogisticObjective:
+        return LogisticObjective(rows, *self.labels, given=given)
 
     @property
     def _newton_classes(self) -> int:
@@ -66,7 +67,7 @@ class LogisticPath:
         self, weights: Floats, intercepts: Floats, tolerance: float, max_iterations: int
     ) -> tuple[Floats, Floats, int, bool]:
         """Go on by Newton's method. Returns the weights, the intercepts, the steps taken, and whether it converged."""
-        newton = Newton(on_host(self.features), *self.labels)
+        newton = Newton(self.features, *self.labels)
         solution = newton.solve(self.reached, weights, intercepts, tolerance, max_iterations)
         return *solution, newton.iterations, newton.converged
 
@@ -82,7 +83,7 @@ class LogisticPath:
         Where L-BFGS cannot close the gap, Newton's method takes over.
         """
         classes, budget = self._newton_classes, max_iterations
-        if has_cheap_steps(self.rows.count, self.rows.width, classes):
+        if has_cheap_steps(self.rows, classes):
             # A Newton step costs about a quarter as many L-BFGS iterations as there are parameters.
             parameters = classes * min(self.rows.count, self.rows.width)
             budget = min(budget, max(_LEAST_ITERATIONS_BEFORE_NEWTON, min(parameters, budget // 2)))
@@ -112,14 +113,15 @@ class LogisticPath:
     def _proved_gap(self) -> float:
         """Check the current solution against the given features, so that no rounding on the way to it goes unseen."""
         self.checked = self._centred_solution()
-        given, like = self._objective_on(self.rows), self.rows.offset
-        given.move_to(given.xp.astype(beside(self.checked, like), like.dtype), self.objective.strength)
-        eps = float(given.xp.finfo(like.dtype).eps)
+        objective, xp = self.objective, self.objective.xp
+        point = objective.as_tensor(self.checked)
+        value: float = objective.strength * objective.total(objective.loss_type.given_value, point) + penalty(point)
+        eps = float(xp.finfo(point.dtype).eps)
         # An outlier can make the mean huge, and taking it out of the scores then shifts them. The value is nearly flat
         # in such a shift.
-        shift = 2 * eps * float(given.xp.max(abs(given.point[:, :-1]) @ abs(like)))
-        rounding = given.value * (10 * eps + shift * (shift + 0.03))
-        return abs(given.value - lower_bound(given, relaxed_residuals(self.objective))) + rounding
+        shift = 2 * eps * float(xp.max(abs(point[:, :-1]) @ abs(self.rows.offset)))
+        rounding = value * (10 * eps + shift * (shift + 0.03))
+        return abs(value - lower_bound(objective, point, relaxed_residuals(objective))) + rounding
 
     def _centred_solution(self) -> Floats:
         point: Floats = on_host(self.objective.point).astype(np.float64)

@@ -2,43 +2,23 @@
 
 import numpy as np
 
-from libnbl.arrays import Array, Flags, Floats, Tensor, beside
-from libnbl.solvers.centred import Centred
-from libnbl.solvers.curvature import TagCurvature
-from libnbl.solvers.logistic_objective import LEAST_LOG_PROBABILITY, ROUNDING_UNITS, LogisticObjective, penalty
+from libnbl.arrays import Array, Floats, Tensor, on_host
+from libnbl.solvers.curvature import TagCurvature, TagProjection
+from libnbl.solvers.logistic_loss import LEAST_LOG_PROBABILITY, ROUNDING_UNITS, LogisticLoss
+from libnbl.solvers.logistic_objective import LogisticObjective
 
 
-class TagObjective(LogisticObjective):
-    """C * the log losses of every row and tag + |W|^2 / 2, at a `point` of shape (tags, features + 1).
+class TagLoss(LogisticLoss):
+    """The log losses of every row and tag of a block, whose flags and weights are (rows, tags).
 
-    `flags` and `weights` are (rows, tags), and each tag must be on in some rows and off in others. `margins`,
-    (tags, rows), holds the log odds, and `residuals` the probabilities less the flags.
+    `margins`, (tags, rows), holds the log odds, and `residuals` the probabilities less the flags.
     """
 
-    curvature_type = TagCurvature
-    # Every tag has many rows near its boundary, so a refresh costs several iterations.
-    skipped_refreshes = (1, 4, 16)
+    projection_type = TagProjection
 
-    def __init__(self, rows: Centred, flags: Flags, weights: Floats | None = None) -> None:
-        self.rows, self.xp, like = rows, rows.xp, rows.offset
-
-        def by_tag(values: Array) -> Tensor:
-            return self.xp.astype(beside(np.ascontiguousarray(values.T), like), like.dtype)
-
+    def _take_labels(self, labels: Array) -> None:
         # A margin times its sign is the log odds of the wrong answer.
-        self.signs = by_tag(1 - 2 * flags.astype(np.int8))
-        self.sample_weight = None if weights is None else by_tag(weights)
-        self.curvature, self.iteration = None, 0
-        on, off = (np.sum(side if weights is None else side * weights, axis=0) for side in (flags, ~flags))
-        self.point = self.xp.zeros((len(on), rows.width + 1), dtype=like.dtype, device=like.device)
-        self.point[:, -1] = beside(np.log(on / off), like)
-        self.margins = self.point[:, -1:] + self.xp.zeros_like(self.signs)
-
-    def strength_for(self, C: float) -> float:
-        return C
-
-    def stiffness(self, strength: float) -> float:
-        return float(strength * self.rows.spread * self.rows.count / 4)
+        self.signs = self._by_row(1 - 2 * labels.astype(np.int8))
 
     def relative(self, scores: Tensor) -> Tensor:
         return scores
@@ -56,7 +36,7 @@ class TagObjective(LogisticObjective):
     def response(self, probabilities: Tensor, margin_changes: Tensor) -> Tensor:
         return probabilities * (1 - probabilities) * margin_changes
 
-    def _evaluate(self, point: Tensor, margins: Tensor) -> tuple[float, Tensor]:
+    def evaluate(self, margins: Tensor) -> tuple[float, Tensor]:
         xp, wrong = self.xp, self.signs * margins
         # In place, since with many tags these passes are a good part of an iteration.
         lesser_odds = xp.abs(wrong)
@@ -69,15 +49,44 @@ class TagObjective(LogisticObjective):
         lesser_odds += 1
         residuals /= lesser_odds
         residuals *= self.signs
-        return self.strength * float(xp.sum(self.weighted(losses), dtype=xp.float64)) + penalty(point), residuals
+        return float(xp.sum(self.weighted(losses), dtype=xp.float64)), residuals
 
-    def balanced(self, residuals: Tensor) -> Tensor:
+    def intercept_sums(self, residuals: Tensor) -> tuple[Floats, Floats]:
         xp, slopes = self.xp, self.response(self.probabilities(residuals), 1)
-        totals, curvatures = (xp.sum(self.weighted(each), axis=1, dtype=xp.float64) for each in (residuals, slopes))
-        return residuals - slopes * xp.astype(totals / (curvatures + 1e-300), residuals.dtype)[:, None]
+        curvatures, totals = (xp.sum(self.weighted(each), axis=1, dtype=xp.float64) for each in (slopes, residuals))
+        return on_host(curvatures), on_host(totals)
+
+    @staticmethod
+    def intercept_step(curvatures: Floats, totals: Floats) -> Floats:
+        return -totals / (curvatures + 1e-300)
+
+    def shifted(self, residuals: Tensor, step: Tensor) -> Tensor:
+        return residuals + self.response(self.probabilities(residuals), step[:, None])
 
     def entropies(self, residuals: Tensor) -> Tensor | None:
         xp, wrong, limits = self.xp, self.probabilities(residuals), self.xp.finfo(residuals.dtype)
         if not (xp.min(wrong) >= 0 and xp.max(wrong) <= 1 + ROUNDING_UNITS * limits.eps):
             return None
         return -wrong * xp.log(wrong + limits.tiny) - (1 - wrong) * xp.log1p(-xp.clip(wrong, None, 1 - limits.eps))
+
+
+class TagObjective(LogisticObjective):
+    """C * the log losses of every row and tag + |W|^2 / 2, at a `point` of shape (tags, features + 1).
+
+    The labels are flags, (rows, tags), and each tag must be on in some rows and off in others.
+    """
+
+    loss_type, curvature_type = TagLoss, TagCurvature
+    # Every tag has many rows near its boundary, so a refresh costs several iterations.
+    skipped_refreshes = (1, 4, 16)
+
+    def _first_intercepts(self, labels: Array, sample_weight: Floats | None) -> Floats:
+        weights = 1 if sample_weight is None else sample_weight
+        on, off = (np.sum(side * weights, axis=0) for side in (labels, ~labels))
+        return np.asarray(np.log(on / off))
+
+    def strength_for(self, C: float) -> float:
+        return C
+
+    def stiffness(self, strength: float) -> float:
+        return float(strength * self.rows.spread * self.rows.count / 4)

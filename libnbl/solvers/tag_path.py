@@ -4,7 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from libnbl.arrays import Flags, Floats, Tensor, on_host
+from libnbl.arrays import Flags, Floats, Tensor
+from libnbl.blocks.rows import on_cpus
 from libnbl.solvers.centred import Centred
 from libnbl.solvers.logistic_path import LogisticPath
 from libnbl.solvers.newton import Newton
@@ -23,8 +24,8 @@ class TagPath(LogisticPath):
         self.flags, self.weights = flags, weights
         self._start(features, flags.shape[1], expected_fits)
 
-    def _objective_on(self, rows: Centred) -> TagObjective:
-        return TagObjective(rows, self.flags, self.weights)
+    def _objective_on(self, rows: Centred, given: Centred | None) -> TagObjective:
+        return TagObjective(rows, self.flags, self.flags.shape[1], self.weights, given=given)
 
     @property
     def _newton_classes(self) -> int:
@@ -34,7 +35,7 @@ class TagPath(LogisticPath):
         self, weights: Floats, intercepts: Floats, tolerance: float, max_iterations: int
     ) -> tuple[Floats, Floats, int, bool]:
         """Finish the tags one by one, each as two classes with the weights -w/2 and w/2."""
-        features, halves, iterations, converged = on_host(self.features), np.array([-0.5, 0.5]), 0, True
+        features, halves, iterations, converged = on_cpus(self.features), np.array([-0.5, 0.5]), 0, True
         for tag, flags in enumerate(self.flags.T):
             newton = Newton(features, flags.astype(int), 2, None if self.weights is None else self.weights[:, tag])
             start = np.outer(halves, weights[tag]), halves * intercepts[tag]
