@@ -1,12 +1,12 @@
 """Who computes on the blocks: the interface of a team, and the worker that is a team of one."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class Cut:
     make: Call | None = None
     state_bytes: int = 0
     row_shape: tuple[int, Any] = (0, np.float32)
-    key: int = field(default_factory=count().__next__)
+    key: int = field(default_factory=itertools.count().__next__)
 
     def span(self, block: int) -> slice:
         return slice(*(len(self.numbers) * edge // self.count for edge in (block, block + 1)))

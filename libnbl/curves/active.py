@@ -140,7 +140,8 @@ class Chooser:
         points = self._points[np.isin(self._pool_rows, rows)]
         if not len(outside := rows[~np.isin(rows, self._pool_rows)]):
             return points
-        return np.vstack([points, self._on_sphere(self._pool.project(self._pool.transform(self._take(outside)))[1])])
+        coordinates = self._pool.project(self._pool.transform(self._take(outside)))
+        return np.vstack([points, self._on_sphere(self._pool.smooth(coordinates))])
 
     def _on_sphere(self, coordinates: Floats) -> Floats:
         """Whiten the pool's coordinates partly, so that no few directions decide, and scale them to unit length."""

@@ -1,7 +1,7 @@
 """A prediction for every labelled row, by a copy of the head that saw neither the row nor the rest of its unit."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from libnbl.arrays import Array, Flags, Floats, Integers
 from libnbl.curves.acceptance import Acceptance
 from libnbl.curves.confidence import Calibration, TagCalibration
 from libnbl.curves.evaluation import Evaluation
-from libnbl.curves.fitting import predict_blocks
+from libnbl.curves.fitting import Kept, predict_blocks
 from libnbl.curves.suspects import suspect_labels
 from libnbl.curves.targets import Predictions
 from libnbl.heads.head import Head
@@ -25,6 +25,22 @@ class RowPredictions(NamedTuple):
     confidence: Floats
     label_probability: Floats
     suspect: Flags
+
+
+def _with_scores(class_count: int, rows: Integers, found: Predictions) -> tuple[Integers, Array, Floats]:
+    """Return the rows, their classes and their scores. A head that has no scores gives its answer 1 and the rest 0."""
+    if found.scores is None:
+        return rows, found.codes, np.asarray(found.codes[:, None] == np.arange(class_count), float)
+    return rows, found.codes, found.scores
+
+
+def _with_probabilities(
+    calibration: Calibration, codes: Integers, rows: Integers, found: Predictions
+) -> tuple[Integers, Array, Floats, Floats]:
+    """Return the rows, their classes, and the calibrated probabilities of those classes and of the rows' labels."""
+    probabilities = calibration.probabilities(_with_scores(len(calibration.offsets), rows, found)[2])
+    places = np.arange(len(rows))
+    return rows, found.codes, probabilities[places, found.codes], probabilities[places, codes[rows]]
 
 
 class CrossPrediction:
@@ -43,16 +59,13 @@ class CrossPrediction:
 
     def predict(self, fold: int, rows: Integers) -> Iterator[tuple[Integers, Array, Floats]]:
         """Yield blocks of these rows, with the classes and the scores that one fold's head gives them."""
+        return self._predict(fold, rows, partial(_with_scores, len(self.target.classes)))
+
+    def _predict(self, fold: int, rows: Integers, keep: Callable[[Integers, Predictions], Kept]) -> Iterator[Kept]:
         if (head := self._heads[fold]) is None:  # The other folds have one class between them, or no rows.
             only = np.append(self.target.codes[self.folds != fold], 0)[0]
-            blocks = ((block, Predictions(np.full(len(block), only), None)) for block in self.target.blocks(rows))
-            yield from ((block, found.codes, self._votes(found)) for block, found in blocks)
-            return
-        for block, found in predict_blocks(head, self.evaluation.features, self.target, rows):
-            yield block, found.codes, self._votes(found) if found.scores is None else found.scores
-
-    def _votes(self, found: Predictions) -> Floats:
-        return np.asarray(found.codes[:, None] == np.arange(len(self.target.classes)), float)
+            return (keep(block, Predictions(np.full(len(block), only), None)) for block in self.target.blocks(rows))
+        return predict_blocks(head, self.evaluation.features, self.target, rows, keep)
 
     def _held_out(self, is_wanted: Flags) -> Iterator[tuple[Integers, Array, Floats]]:
         for fold in np.unique(self.folds[is_wanted]).tolist():
@@ -82,10 +95,10 @@ class CrossPrediction:
     def rows(self) -> RowPredictions:
         codes = self.target.codes
         predicted, confidence, own = np.empty(len(codes), np.int32), np.empty(len(codes)), np.empty(len(codes))
-        for rows, classes, scores in self._held_out(np.ones(len(codes), bool)):
-            probabilities, places = self.calibration.probabilities(scores), np.arange(len(rows))
-            predicted[rows], confidence[rows] = classes, probabilities[places, classes]
-            own[rows] = probabilities[places, codes[rows]]
+        keep = partial(_with_probabilities, self._class_calibration, codes)
+        for fold in np.unique(self.folds).tolist():
+            for rows, *found in self._predict(fold, np.flatnonzero(self.folds == fold), keep):
+                predicted[rows], confidence[rows], own[rows] = found
         own[~self.is_class_known] = np.nan
         suspect = suspect_labels(codes, predicted, confidence, own, self._class_calibration)
         return RowPredictions(predicted, confidence, own, suspect)

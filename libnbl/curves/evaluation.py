@@ -1,10 +1,14 @@
 """One matrix of features under one design: everything that a point of a curve needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 
-from libnbl.arrays import Floats, Integers
+from libnbl.arrays import Integers
+from libnbl.blocks.rows import Matrix, Rows
+from libnbl.blocks.team import Team
 from libnbl.curves.design import FOLDS, Design
 from libnbl.curves.familiarity import HeldOutFamiliarity
 from libnbl.curves.fitting import Outcome, fit_and_score
@@ -15,12 +19,14 @@ from libnbl.heads.pool import Pool
 class Evaluation:
     """`features` has a row for each row of the design. `with_pool` says whether any head learns from a pool.
 
+    The features need not be an array: it is enough that indexing them with row numbers gives one.
+
     A held-out design has one pool, built here, of the unlabelled rows and the training rows. Under cross-validation
     a pool must leave out its fold's test rows. So only the unlabelled rows' graph is built here, if they are many,
     and each fold's training rows join it.
     """
 
-    def __init__(self, design: Design, features: Floats, *, with_pool: bool = False) -> None:
+    def __init__(self, design: Design, features: Matrix, *, with_pool: bool = False) -> None:
         self.design, self.features = design, features
         self.unlabelled = design.pool(design.unlabelled)
         self.pool: Pool | None = None
@@ -30,6 +36,16 @@ class Evaluation:
         elif with_pool and len(self.unlabelled) >= len(design.train):
             self.pool = self._pool_of(self.unlabelled)
         self._fold_pools: dict[bytes, Pool] = {}
+
+    @contextmanager
+    def in_blocks(self, team: Team) -> Iterator[None]:
+        """Within this block, the team computes on large sets of rows. Only heads that work in blocks may be fitted."""
+        source = self.features
+        self.features = Rows.of(source, team, len(self.design.target.classes))
+        try:
+            yield
+        finally:
+            self.features = source
 
     @cached_property
     def familiarity(self) -> HeldOutFamiliarity:
@@ -57,7 +73,9 @@ class Evaluation:
             if len(self._fold_pools) >= FOLDS:  # A new seed: the last one's are done with.
                 self._fold_pools.clear()
             self._fold_pools[key] = (
-                self.pool.with_rows(self.features[train]) if self.pool else self._pool_of(train, self.unlabelled)
+                self.pool.with_rows(self.features[Pool.thinned(train)])
+                if self.pool
+                else self._pool_of(train, self.unlabelled)
             )
         return self._fold_pools[key]
 

@@ -7,6 +7,7 @@ from scipy import sparse
 from sklearn.utils import gen_batches
 
 from libnbl.arrays import Flags, Floats, Integers
+from libnbl.blocks.rows import Matrix, Rows, each_row, subset
 from libnbl.curves.design import Design
 from libnbl.heads.transform import InputTransform, unit_rows
 
@@ -51,7 +52,7 @@ class HeldOutFamiliarity:
     verdict on each labelled row.
     """
 
-    def __init__(self, design: Design, features: Floats) -> None:
+    def __init__(self, design: Design, features: Matrix) -> None:
         folds, codes = design.labelled_folds, design.target.codes
         rows = _classes_in_turn(codes)[:_MOST_ROWS]
         centre = spread = None
@@ -69,9 +70,9 @@ class HeldOutFamiliarity:
             is_kept = folds[rows] != fold
             others[fold] = _means(sample[is_kept], clusters[is_kept], spread is None) if is_kept.any() else prototypes
             held_out = np.flatnonzero(folds == fold)
-            for block in gen_batches(len(held_out), _ROWS_PER_BLOCK):
-                without = Familiarity(others[fold], np.inf, centre, spread)
-                distances[held_out[block]] = without.distances(features[held_out[block]])
+            without = Familiarity(others[fold], np.inf, centre, spread)
+            for part in gen_batches(len(held_out), len(held_out) if isinstance(features, Rows) else _ROWS_PER_BLOCK):
+                distances[held_out[part]] = each_row(subset(features, held_out[part]), without.distances)
         # The margin covers rounding, for when every row lies on a prototype.
         limit = float(np.quantile(distances, 1 - _FALSE_ALARMS, method="higher")) + 1e-4
         self.overall = Familiarity(prototypes, limit, centre, spread)

@@ -41,7 +41,7 @@ class TagCrossPrediction(CrossPrediction):
             scores = np.zeros((len(rows), len(self.target.classes)))
             yield rows, scores > 0, scores
             return
-        for block, found in predict_blocks(head, self.evaluation.features, self.target, rows):
+        for block, found in predict_blocks(head, self.evaluation.features, self.target, rows, lambda *both: both):
             yield block, found.codes, 2.0 * found.codes - 1 if found.scores is None else found.scores
 
     @cached_property

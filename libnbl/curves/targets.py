@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.arrays import Array, Flags, Floats, Integers
+from libnbl.blocks.rows import rows_per_block
 from libnbl.curves import metrics
 from libnbl.curves.confidence import Calibration, TagCalibration
 from libnbl.curves.subsets import Sampler, Sampling, SequenceSampler, TagSampler
@@ -23,7 +24,6 @@ from libnbl.heads.pool import Pool
 from libnbl.heads.tag_labels import rarest_tags, varying
 from libnbl.solvers.chains import run_lengths
 
-_BLOCK_SCORES = 1 << 22
 _MOST_SCORES_FOR_AUROC = 1 << 25
 MAX_TAG_ANSWERS = 30_000_000
 
@@ -149,9 +149,9 @@ class Target:
     def _objection_to(self, head: Head) -> str | None:
         return "needs a feature table with the columns sequence and position" if head.uses_sequences else None
 
-    def blocks(self, rows: Integers) -> Iterator[Integers]:
-        """Cut the rows into blocks whose scores take little memory, however many classes there are."""
-        size = max(1, _BLOCK_SCORES // len(self.classes))
+    def blocks(self, rows: Integers, width: int = 1) -> Iterator[Integers]:
+        """Cut the rows into blocks whose `width` features and whose scores take little memory."""
+        size = rows_per_block(width, len(self.classes))
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
     def row_statistics(self, rows: Integers, predictions: Predictions, scored_count: int) -> RowStatistics:
@@ -194,9 +194,9 @@ class Sequences(Target):
     def _objection_to(self, head: Head) -> None:
         """Any head can label tokens, if only one by one."""
 
-    def blocks(self, rows: Integers) -> Iterator[Integers]:
+    def blocks(self, rows: Integers, width: int = 1) -> Iterator[Integers]:
         ends = np.cumsum(self.lengths(rows))
-        block = ends // max(1, _BLOCK_SCORES // len(self.classes))
+        block = ends // rows_per_block(width, len(self.classes))
         return iter(np.split(rows, ends[:-1][np.diff(block) > 0]))
 
     def metrics(self, rows: Integers, statistics: RowStatistics) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import subset
 from libnbl.heads.calibrated import Member, cross_fitted, each_on_cosine_scale, on_cosine_scale
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.discriminant import ShrinkageLDA, discriminant_member, tag_discriminant_member
@@ -67,7 +68,7 @@ class Auto(SemiSupervised):
     def _member_with(self, pool: Pool, inputs: Floats, labels: Labels, held_out: HeldOut) -> Member:
         def naive_bayes(rows: Integers) -> tuple[Floats, Floats]:
             head = NaiveBayes()
-            weights, intercepts = head._solve(inputs[rows], labels.take(rows))
+            weights, intercepts = head._solve(subset(inputs, rows), labels.take(rows))
             return on_cosine_scale(weights, intercepts - np.log(head.class_prior_), inputs)
 
         members = {}
@@ -81,9 +82,9 @@ class Auto(SemiSupervised):
 
     def _tag_member(self, inputs: Floats, labels: TagLabels, held_out: HeldOut) -> Member:
         def naive_bayes(rows: Integers) -> tuple[Floats, Floats]:
-            head, subset = NaiveBayes(), labels.take(rows)
-            head._fit_tags(inputs[rows], subset)
-            return each_on_cosine_scale(head.coef_, head.intercept_ - subset.log_priors, inputs)
+            head, taken = NaiveBayes(), labels.take(rows)
+            head._fit_tags(subset(inputs, rows), taken)
+            return each_on_cosine_scale(head.coef_, head.intercept_ - taken.log_priors, inputs)
 
         members = {"lda": tag_discriminant_member(inputs, labels, held_out)}
         if can_hold_scores(len(inputs), inputs.shape[1], labels.class_count):

@@ -1,11 +1,13 @@
 """What the few-label heads share: centred rows, and probabilities calibrated on their own labels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import Matrix, each_row, mean_squared_length, subset
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.labels import ClassWeight, Labels
 from libnbl.heads.linear import LinearHead
@@ -36,21 +38,26 @@ def cross_fitted(fit: Callable[[Integers], tuple[Floats, Floats]], inputs: Float
     weights, offsets = fit(np.arange(len(inputs)))
     if not held_out.folds:
         return Member(weights, offsets, np.empty((0, len(offsets))))
-    scores = [linear_scores(inputs[rows], *fit(training)) for training, rows in held_out.folds]
+    scores = [scores_of(inputs, rows, *fit(training)) for training, rows in held_out.folds]
     member = Member(weights, offsets, np.concatenate(scores))
     return member.times(held_out.temper(member.held_out)[0])
 
 
+def scores_of(inputs: Matrix, rows: Integers, weights: Floats, intercepts: Floats) -> Floats:
+    """Return the linear scores of these rows, (rows, classes)."""
+    return each_row(subset(inputs, rows), partial(linear_scores, weights=weights, intercepts=intercepts))
+
+
 def on_cosine_scale(weights: Floats, offsets: Floats, inputs: Floats) -> tuple[Floats, Floats]:
     """Rescale a generative model's scores, which are far too sure in many dimensions and differ from fold to fold."""
-    size = np.sqrt(np.vecdot(weights, weights).mean() * np.vecdot(inputs, inputs).mean(dtype=np.float64))
+    size = np.sqrt(np.vecdot(weights, weights).mean() * mean_squared_length(inputs))
     factor = _USUAL_SHARPNESS / size if size > 0 else 0
     return factor * weights, factor * offsets
 
 
 def each_on_cosine_scale(weights: Floats, offsets: Floats, inputs: Floats) -> tuple[Floats, Floats]:
     """Rescale each tag's scores, as `on_cosine_scale` does those of all classes together."""
-    sizes = np.sqrt(np.vecdot(weights, weights) * np.vecdot(inputs, inputs).mean(dtype=np.float64))
+    sizes = np.sqrt(np.vecdot(weights, weights) * mean_squared_length(inputs))
     factors = np.divide(_USUAL_SHARPNESS, sizes, out=np.zeros_like(sizes), where=sizes > 0)
     return factors[:, None] * weights, factors * offsets
 
@@ -84,7 +91,7 @@ class CalibratedHead(LinearHead):
         self.transform_ = transform
         if labels.weights is not None:  # The priors on the temperature and the blend are measured in rows.
             labels = Labels(labels.codes, labels.weights / labels.weights.mean())
-        held_out = HeldOut(labels, features.shape[1])
+        held_out = HeldOut(labels)
         member = fit(transform(features), labels, held_out)
         intercepts = member.offsets + held_out.log_shares
         if held_out.folds and not np.allclose(labels.shares, Labels(labels.codes).shares):

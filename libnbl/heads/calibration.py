@@ -8,7 +8,6 @@ from scipy.special import logsumexp, softmax
 
 from libnbl.arrays import Array, Floats, Integers
 from libnbl.heads.labels import Labels
-from libnbl.heads.linear import can_hold_scores
 
 _MOST_FOLDS = 5
 _ENOUGH_HELD_OUT = 2000
@@ -32,22 +31,22 @@ def inner_folds(codes: Integers) -> list[Fold]:
     dealt = dealt[counts[codes[dealt]] > 1]
     needed = min(fold_count, -(-_ENOUGH_HELD_OUT * fold_count // len(dealt)))
     held_out = (np.sort(dealt[fold::fold_count]) for fold in range(needed))
-    return [(np.setdiff1d(np.arange(len(codes)), rows), rows) for rows in held_out]
+    return [(np.delete(np.arange(len(codes)), rows), rows) for rows in held_out]
 
 
 class HeldOut:
     """The rows that the inner folds hold out, one fold after another, and the weighted log loss of scores for them.
 
-    Where a score for every row and class is too much to hold, each fold is scored on a seeded sample of its rows.
+    Where they have over eight million scores, each fold is scored on a seeded sample of its rows.
     """
 
     truth: Array
 
-    def __init__(self, labels: Labels, width: int) -> None:
+    def __init__(self, labels: Labels) -> None:
         self.folds, self.log_shares = inner_folds(labels.codes), labels.log_priors
-        if not can_hold_scores(len(labels.codes), width, labels.class_count):
-            random, size = np.random.default_rng(0), 1 + _SAMPLED_SCORES // labels.class_count // (len(self.folds) or 1)
-            self.folds = [(training, random.permutation(rows)[:size]) for training, rows in self.folds]
+        if sum(len(rows) for _, rows in self.folds) * labels.class_count > _SAMPLED_SCORES:
+            random, size = np.random.default_rng(0), 1 + _SAMPLED_SCORES // labels.class_count // len(self.folds)
+            self.folds = [(training, np.sort(random.permutation(rows)[:size])) for training, rows in self.folds]
         self.truth, weights = labels.take(np.concatenate([labels.codes[:0], *(rows for _, rows in self.folds)]))
         self.weights = np.ones(len(self.truth)) if weights is None else weights
 

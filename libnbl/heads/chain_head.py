@@ -21,7 +21,7 @@ class ChainHead(LinearHead):
     `class_scores` of each token. With no `lengths`, every row is a sequence of its own.
     """
 
-    uses_sequences, takes_tags = True, False
+    uses_sequences, takes_tags, works_in_blocks = True, False, False
     start_: Floats
     transitions_: Floats
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import Matrix, column_means, mapped, mean_squared_length, subset
 from libnbl.heads.calibrated import CalibratedHead, Member, cross_fitted, each_on_cosine_scale, on_cosine_scale
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.labels import Labels
-from libnbl.heads.moments import class_moments, tag_moments
+from libnbl.heads.moments import class_moments, residuals, scatter, tag_moments
 from libnbl.heads.tag_labels import TagLabels
 
 
@@ -54,7 +55,7 @@ class ShrinkageLDA(CalibratedHead):
 
 def discriminant_member(inputs: Floats, labels: Labels, held_out: HeldOut) -> Member:
     def fit(rows: Integers) -> tuple[Floats, Floats]:
-        return on_cosine_scale(*_discriminant(inputs[rows], labels.take(rows)), inputs)
+        return on_cosine_scale(*_discriminant(subset(inputs, rows), labels.take(rows)), inputs)
 
     return cross_fitted(fit, inputs, held_out)
 
@@ -66,33 +67,38 @@ def tag_discriminant_member(inputs: Floats, labels: TagLabels, held_out: HeldOut
     """
 
     def fit(rows: Integers) -> tuple[Floats, Floats]:
-        centred, subset = inputs[rows], labels.take(rows)
-        means = tag_moments(centred, subset)[0]
-        centred -= centred.mean(axis=0)
-        ridge = float(np.vdot(centred, centred)) / (len(rows) - 1)
-        weights = _ridge_solve(centred, means[:, 1] - means[:, 0], ridge or 1.0)
+        taken = subset(inputs, rows)
+        means, centre = tag_moments(taken, labels.take(rows))[0], column_means(taken).astype(taken.dtype)
+        ridge = mean_squared_length(mapped(taken, lambda block: block - centre)) * len(rows) / (len(rows) - 1)
+        around = centre[None], np.zeros(len(rows), int), None
+        weights = _ridge_solve(taken, around, means[:, 1] - means[:, 0], ridge or 1.0)
         return each_on_cosine_scale(weights, -np.vecdot(weights, means.mean(axis=1)), inputs)
 
     return cross_fitted(fit, inputs, held_out)
 
 
-def _discriminant(rows: Floats, labels: Labels) -> tuple[Floats, Floats]:
-    """Return the weights and offsets for the covariance R'R + ridge I, and overwrite `rows` with the residuals R."""
+def _discriminant(rows: Matrix, labels: Labels) -> tuple[Floats, Floats]:
+    """Return the weights and offsets for the covariance R'R + ridge I, where R is the rows less their class means."""
     means, variances = class_moments(rows, labels)
-    rows -= means.astype(rows.dtype)[labels.codes]
-    if labels.weights is not None:
-        rows *= np.sqrt(labels.weights / labels.weights.mean())[:, None]
     weights = means
     if variances.any():
+        scales = None if labels.weights is None else np.sqrt(labels.weights / labels.weights.mean())
         # (1 - s) R'R + s (trace / n) I with s = n / (n + m - K), divided by 1 - s.
-        weights = _ridge_solve(rows, means, len(rows) * variances.sum() / (len(rows) - len(means)))
+        ridge = len(rows) * variances.sum() / (len(rows) - len(means))
+        weights = _ridge_solve(rows, (means.astype(rows.dtype), labels.codes, scales), means, ridge)
     return weights, -np.vecdot(weights, means) / 2
 
 
-def _ridge_solve(rows: Floats, vectors: Floats, ridge: float) -> Floats:
-    """Multiply each of the `vectors` by the inverse of R'R + ridge I, for the `rows` R, up to a common factor."""
-    count, width = rows.shape
+def _ridge_solve(
+    features: Matrix, around: tuple[Floats, Integers, Floats | None], vectors: Floats, ridge: float
+) -> Floats:
+    """Multiply each of the `vectors` by the inverse of R'R + ridge I, up to a common factor.
+
+    `around` has the centres, codes and scales that make R the `residuals` of the features.
+    """
+    count, width = features.shape
     if count < width:  # In the span of the rows, by Woodbury's identity.
+        rows = residuals(around[0], features[:], *around[1:])
         shares = np.linalg.solve(rows @ rows.T + ridge * np.eye(count), rows @ vectors.T.astype(rows.dtype))
         return vectors - shares.T.astype(rows.dtype) @ rows
-    return np.linalg.solve(rows.T @ rows + ridge * np.eye(width), vectors.T).T
+    return np.linalg.solve(scatter(features, *around) + ridge * np.eye(width), vectors.T).T

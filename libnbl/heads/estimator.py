@@ -1,7 +1,7 @@
 """scikit-learn's classifier contract, for the heads that libnbl implements itself."""
 
 import warnings
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from libnbl.arrays import Array, Flags, Floats, Integers, Tensor, on_host
+from libnbl.blocks.rows import Rows
 from libnbl.errors import InputError
 from libnbl.heads.head import Head
 from libnbl.heads.labels import Labels, checked_sample_weight, row_weights
@@ -68,6 +69,9 @@ class EstimatorHead(Head):
 
     def _validate(self, X: ArrayLike, y: ArrayLike) -> tuple[Floats, Array]:
         self.check_parameters()
+        if isinstance(blocks := cast(Any, X), Rows):  # They come from a study, which has checked them.
+            self.n_features_in_ = blocks.shape[1]
+            return cast(Floats, blocks), np.asarray(y)
         features, labels = validate_data(self, on_host(X), on_host(y), dtype=FLOAT_TYPES, order="C")
         return features, labels
 

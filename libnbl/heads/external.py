@@ -10,7 +10,7 @@ from sklearn.base import clone
 from libnbl.arrays import Array, Flags, Floats, Integers
 from libnbl.heads.head import Head, NotSavable, parameters_called
 from libnbl.heads.one_vs_rest import OneVsRest
-from libnbl.heads.scaling import Scaling, scale_in_place
+from libnbl.heads.scaling import Scaling, scaled
 from libnbl.heads.scorers import LinearScorer
 
 SEED = 0
@@ -53,7 +53,7 @@ class ExternalHead(Head):
         subset, self.classes_ = features[rows], np.unique(labels[rows])
         self.sample_ = subset[:: 1 + len(subset) // _CHECKED_ROWS].copy()
         scaling = self.scaling or getattr(self.classifier, "scaling", "none")
-        self.offset_, self.factor_ = scale_in_place(subset, scaling if scaling in ("min-max", "standard") else "none")
+        subset, self.offset_, self.factor_ = scaled(subset, scaling if scaling in ("min-max", "standard") else "none")
         copy = clone(self)
         copy.set_params(**{key: SEED for key, seed in parameters_called(copy, "random_state").items() if seed is None})
         self.fitted_ = copy.classifier

@@ -34,6 +34,8 @@ class Head(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     takes_tags: ClassVar[bool] = False
     # Whether most of its time goes to the logistic solver, which a GPU can run.
     uses_solver: ClassVar[bool] = False
+    # Whether `fit_rows` takes `Rows` as its features, so that a fit can exceed memory or be spread over workers.
+    works_in_blocks: ClassVar[bool] = False
     # Fitting time, in units of one logistic regression on the same rows.
     cost: ClassVar[float] = 1
     classes_: Array

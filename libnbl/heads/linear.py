@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from libnbl.arrays import Array, Flags, Floats, Integers
+from libnbl.blocks.rows import Matrix, subset
 from libnbl.errors import InputError
 from libnbl.heads.estimator import EstimatorHead
 from libnbl.heads.labels import Labels
-from libnbl.heads.scaling import Scaling, scale_in_place
+from libnbl.heads.scaling import Scaling, scaled
 from libnbl.heads.scorers import LinearScorer, LinearTagScorer
 from libnbl.heads.tag_labels import TagLabels, constant_log_odds, varying
 from libnbl.heads.transform import InputTransform
@@ -29,20 +30,21 @@ class LinearHead(EstimatorHead):
 
     # Whether fitting holds a score for every row and class, which limits the size.
     holds_all_scores: ClassVar[bool] = False
+    works_in_blocks = True
     scaling: Scaling
 
     def fit_rows(
         self, features: Floats, labels: Array, rows: Integers, *, pool: Any = None, lengths: Integers | None = None
     ) -> Self:
         """Fit on these `rows`, scaled by `scaling`. The scaling goes into the weights."""
-        return self._fit_scaled(self.fit, features[rows], labels[rows])
+        return self._fit_scaled(self.fit, subset(features, rows), labels[rows])
 
     def fit_tag_rows(self, features: Floats, flags: Flags, rows: Integers) -> Self:
-        return self._fit_scaled(self._fit_flags, features[rows], flags[rows])
+        return self._fit_scaled(self._fit_flags, subset(features, rows), flags[rows])
 
-    def _fit_scaled(self, fit: Callable[..., Self], subset: Floats, labels: Array, **context: Any) -> Self:
-        offset, factor = scale_in_place(subset, self.scaling)
-        fit(subset, labels, **context)
+    def _fit_scaled(self, fit: Callable[..., Self], taken: Matrix, labels: Array, **context: Any) -> Self:
+        taken, offset, factor = scaled(taken, self.scaling)
+        fit(taken, labels, **context)
         if self.scaling != "none":
             self._absorb_scaling(offset, factor)  # Cheaper than rescaling the test set for every fit.
         return self

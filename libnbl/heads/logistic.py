@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import column_or_1d
 
 from libnbl.arrays import Floats, Tensor, namespace, on_host
+from libnbl.blocks.rows import mapped
 from libnbl.errors import InputError
 from libnbl.heads.labels import ClassWeight, Labels
 from libnbl.heads.linear import LinearHead
@@ -105,8 +106,7 @@ class LogisticRegression(LinearHead):
 
     def _solve(self, features: Floats, labels: Labels | TagLabels) -> tuple[Floats, Floats]:
         if self.tol < _LEAST_FLOAT32_TOLERANCE:
-            xp = namespace(features)
-            features = xp.astype(features, xp.float64, copy=False)
+            features = mapped(features, lambda rows: namespace(rows).astype(rows, namespace(rows).float64, copy=False))
         path = labels.logistic_path(features)
         solution = path.solve(float(self.C), self.tol, self.max_iter)
         self.n_iter_, self.converged_ = path.iterations, path.converged

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from libnbl.arrays import Floats
-from libnbl.heads.calibrated import CalibratedHead, Member
+from libnbl.blocks.rows import mean_squared_length, subset
+from libnbl.heads.calibrated import CalibratedHead, Member, scores_of
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.head import is_number
 from libnbl.heads.labels import ClassWeight, Labels
 from libnbl.heads.logistic import LogisticRegression
-from libnbl.heads.scorers import linear_scores
 from libnbl.heads.tag_labels import TagLabels
 
 USUAL_CS = (1.0, 4.0, 16.0, 64.0)
@@ -81,7 +81,7 @@ def logistic_member(
     inputs: Floats, labels: Labels | TagLabels, held_out: HeldOut, Cs: Sequence[float]
 ) -> tuple[Member, float]:
     """Return the tempered fit at the best C, and that C. If no row can be held out, the largest is taken."""
-    unit = 1 / (float(np.vecdot(inputs, inputs).mean(dtype=np.float64)) or 1)
+    unit = 1 / (mean_squared_length(inputs) or 1)
     Cs = sorted(float(C) * unit for C in Cs)
     scores: Floats = np.empty((0, labels.class_count))
     factor: float | Floats
@@ -96,14 +96,14 @@ def _best_on_path(
     inputs: Floats, labels: Labels | TagLabels, held_out: HeldOut, Cs: list[float]
 ) -> tuple[float, float | Floats, Floats]:
     """Return the best C, its temperature's factor, and its held-out scores."""
-    paths = [labels.take(rows).logistic_path(inputs[rows], len(Cs)) for rows, _ in held_out.folds]
+    paths = [labels.take(rows).logistic_path(subset(inputs, rows), len(Cs)) for rows, _ in held_out.folds]
 
     def trial(C: float) -> tuple[float, float, float | Floats, Floats]:
         by_fold = []
         for path, (training, rows) in zip(paths, held_out.folds, strict=True):
             weights, intercepts = path.approximate(C, _PATH_TOLERANCE, _MOST_ITERATIONS)
             log_shares = labels.take(training).log_priors
-            by_fold.append(linear_scores(inputs[rows], weights, intercepts - log_shares))
+            by_fold.append(scores_of(inputs, rows, weights, intercepts - log_shares))
         scores = np.concatenate(by_fold)
         factor, loss = held_out.temper(scores)
         return loss, C, factor, scores

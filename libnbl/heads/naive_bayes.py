@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from libnbl.arrays import Array, Floats, Integers
+from libnbl.blocks.rows import Matrix, total
 from libnbl.heads.head import is_number
 from libnbl.heads.labels import ClassWeight, Labels
 from libnbl.heads.linear import LinearHead
-from libnbl.heads.moments import class_moments, tag_moments
+from libnbl.heads.moments import class_moments, moments_and_range, tag_moments
 from libnbl.heads.scaling import Scaling
 from libnbl.heads.tag_labels import TagLabels
 from libnbl.heads.transform import InputTransform
@@ -105,16 +106,11 @@ class NaiveBayes(LinearHead):
             return super().fit_rows(features, labels, rows)
         self.check_parameters()
         numbered, self.n_features_in_ = self._prepare(features, labels[rows])[1], features.shape[1]
-        low, high = np.array([features[rows[0]]] * 2)
-
-        def widen(block: Floats) -> None:
-            np.minimum(low, block.min(axis=0), out=low)
-            np.maximum(high, block.max(axis=0), out=high)
-
         needs_ranges = self.scaling == "min-max" and self.variance_floor != "auto"
         self.class_prior_, self.thresholds_ = numbered.shares, None
-        self.means_, self.variances_ = class_moments(features, numbered, rows, widen if needs_ranges else None)
-        units = self._total_variances() if self.scaling == "standard" else (high - low.astype(np.float64)) ** 2
+        self.means_, self.variances_, found = moments_and_range(features, numbered, rows, with_range=needs_ranges)
+        ranges = found.high - found.low.astype(np.float64)
+        units = self._total_variances() if self.scaling == "standard" else ranges**2
         return self._keep(*self._gaussian(numbered, np.where(units > 0, units, 1)))
 
     def _solve(self, features: Floats, labels: Labels) -> tuple[Floats, Floats]:
@@ -178,5 +174,5 @@ class NaiveBayes(LinearHead):
             super()._absorb_scaling(offset, factor)
 
 
-def is_binary(features: Floats) -> bool:
-    return bool(((features == 0) | (features == 1)).all())
+def is_binary(features: Matrix) -> bool:
+    return not total(features, lambda block: np.count_nonzero((block != 0) & (block != 1)))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import subset
 from libnbl.heads.calibrated import CalibratedHead, Member, cross_fitted, each_on_cosine_scale, on_cosine_scale
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.labels import Labels
@@ -53,7 +54,7 @@ class NearestMean(CalibratedHead):
 
     def _tag_member(self, inputs: Floats, labels: TagLabels, held_out: HeldOut) -> Member:
         def fit(rows: Integers) -> tuple[Floats, Floats]:
-            means = tag_moments(inputs[rows], labels.take(rows))[0]
+            means = tag_moments(subset(inputs, rows), labels.take(rows))[0]
             weights = means[:, 1] - means[:, 0]
             return each_on_cosine_scale(weights, -np.vecdot(weights, means.mean(axis=1)), inputs)
 

@@ -1,15 +1,17 @@
 """Unlabelled rows, prepared once for all the fits that learn from them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import Matrix, mapped
 from libnbl.heads.transform import InputTransform, unit_rows
 
 # More rows add little, and the cap keeps an exact neighbour search at a fixed cost.
-_MOST_ROWS = 30_000
+MOST_ROWS = 30_000
 _COMPONENTS, _GRAPH_COMPONENTS = 384, 256
 _NEIGHBOURS = 10
 _SPREAD, _SPREADING_STEPS = 0.7, 8
@@ -63,18 +65,22 @@ class Pool:
     @staticmethod
     def thinned(rows: Integers) -> Integers:
         """Return the row numbers in order, or a seeded sample of them if they are too many."""
-        return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_ROWS])
+        return np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
 
-    def project(self, inputs: Floats) -> tuple[Floats, Floats]:
-        """Return the coordinates of transformed rows, as they are and smoothed with their neighbours in the pool."""
-        coordinates = ((inputs - self.mean) @ self.basis).astype(self.coordinates.dtype)
+    def project(self, inputs: Matrix) -> Matrix:
+        """Return the coordinates of transformed rows."""
+        return mapped(inputs, partial(_coordinates, self.mean, self.basis))
+
+    def smooth(self, coordinates: Floats) -> Floats:
+        """Return these coordinates smoothed with those of their neighbours in the pool."""
         links = self._nearest(coordinates)
         around = (links @ self.smoothed) / np.maximum(links.sum(axis=1), 1e-12)[:, None]
-        return coordinates, _SPREAD * around + (1 - _SPREAD) * coordinates
+        return np.asarray(_SPREAD * around + (1 - _SPREAD) * coordinates)
 
     def with_rows(self, features: Floats) -> "Pool":
         """Return the pool with a few more rows, without building the graph again."""
-        coordinates, smoothed = self.project(self.transform(features))
+        coordinates = self.project(self.transform(features))
+        smoothed = self.smooth(coordinates)
         return replace(
             self, coordinates=np.vstack([self.coordinates, coordinates]), smoothed=np.vstack([self.smoothed, smoothed])
         )
@@ -101,6 +107,10 @@ class Pool:
         return sparse.csr_array(
             (np.maximum(cosines, 0).ravel() ** 3, nearest.ravel(), starts), (len(queries), len(known))
         )
+
+
+def _coordinates(mean: Floats, basis: Floats, inputs: Floats) -> Floats:
+    return ((inputs - mean) @ basis).astype(basis.dtype, copy=False)
 
 
 def _principal_components(centred: Floats) -> tuple[Floats, Floats]:

@@ -10,15 +10,17 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import check_array, column_or_1d
 
 from libnbl.arrays import Array, Floats, Integers, on_host
+from libnbl.blocks.rows import Matrix, subset
 from libnbl.errors import InputError, some
 from libnbl.heads.calibrated import CalibratedHead, Member, cross_fitted
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.labels import Labels, checked_sample_weight, is_unlabelled, without_objects
-from libnbl.heads.moments import class_moments
-from libnbl.heads.pool import Pool
+from libnbl.heads.moments import class_moments, scatter
+from libnbl.heads.pool import MOST_ROWS, Pool
 from libnbl.heads.tag_labels import tag_flags
 from libnbl.heads.transform import unit_rows
 
+_ANCHOR_ROWS = 10_000  # Shared out over the classes, once the labelled rows are more than a pool takes.
 _ROUNDS, _BALANCING_STEPS = 3, 10
 _SHARPNESS = 20  # Logits per unit of cosine, when the pool's rows are assigned.
 _BALANCING_EXPONENT = 0.8  # 1 would force the labels' class shares on the pool.
@@ -93,7 +95,7 @@ class SemiSupervised(CalibratedHead):
     def fit_rows(
         self, features: Floats, labels: Array, rows: Integers, *, pool: Any = None, lengths: Integers | None = None
     ) -> Self:
-        return self._fit_scaled(self.fit, features[rows], labels[rows], pool=pool)
+        return self._fit_scaled(self.fit, subset(features, rows), labels[rows], pool=pool)
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the accuracy on the rows that have a label."""
@@ -104,20 +106,21 @@ class SemiSupervised(CalibratedHead):
         return float(accuracy_score(given, predicted[~unlabelled], sample_weight=sample_weight))
 
     def _member_with(self, pool: Pool, inputs: Floats, labels: Labels, held_out: HeldOut) -> Member:
-        coordinates, smoothed = pool.project(inputs)
+        coordinates, anchored = pool.project(inputs), _anchor_rows(labels, held_out)
+        smoothed, class_count = pool.smooth(coordinates[anchored]), labels.class_count
 
-        def refine(rows: Integers, is_free: bool) -> _Model:
-            return _refine(pool, coordinates[rows], smoothed[rows], labels.take(rows), is_free)
+        def refine(rows: Integers, *ways: bool) -> list[_Model]:
+            is_used, taken = np.isin(anchored, rows), labels.take(rows)
+            anchors = smoothed[is_used], labels.take(anchored[is_used])
+            moments = _moments(subset(coordinates, rows), taken)
+            return [_refine(pool, taken, *moments, *anchors, is_free) for is_free in ways]
 
-        everything, class_count = np.arange(len(inputs)), labels.class_count
-        best = min(
-            (refine(everything, is_free) for is_free in (False, True)),
-            key=lambda each: pool.normalised_cut(each.classes, class_count),
-        )
+        both = refine(np.arange(len(inputs)), False, True)
+        best = min(both, key=lambda each: pool.normalised_cut(each.classes, class_count))
         self.pool_shares_ = np.bincount(best.classes, minlength=class_count) / len(best.classes)
 
         def fit(rows: Integers) -> tuple[Floats, Floats]:
-            found = best if len(rows) == len(inputs) else refine(rows, best.is_free)
+            found = best if len(rows) == len(inputs) else refine(rows, best.is_free)[0]
             weights = found.directions @ pool.basis.T
             return weights, -weights @ pool.mean - found.directions @ found.origin
 
@@ -160,20 +163,40 @@ class _Model(NamedTuple):
     is_free: bool
 
 
-def _refine(pool: Pool, coordinates: Floats, smoothed: Floats, labels: Labels, is_free: bool) -> _Model:
-    """Refine the labelled rows' class means on the pool, as docs/semi.md derives.
+def _anchor_rows(labels: Labels, held_out: HeldOut) -> Integers:
+    """Choose the labelled rows whose neighbours in the pool are searched for: all, or a seeded sample of each class.
 
-    With free shares, angles are measured from the middle of the classes, since the pool's mean may lie inside one.
+    The search is by far the largest cost for each row, and only the class means of its results are used.
+    """
+    codes = labels.codes
+    if len(codes) <= MOST_ROWS:
+        return np.arange(len(codes))
+    shuffled = np.random.default_rng(0).permutation(len(codes))
+    by_class = shuffled[np.argsort(codes[shuffled], kind="stable")]
+    ranks = np.arange(len(codes)) - codes[by_class].searchsorted(codes[by_class])
+    in_each_fold = (rows[np.unique(codes[rows], return_index=True)[1]] for rows, _ in held_out.folds)
+    return np.unique(np.concatenate([by_class[ranks < 10 + _ANCHOR_ROWS // labels.class_count], *in_each_fold]))
+
+
+def _moments(coordinates: Matrix, labels: Labels) -> tuple[Floats, Floats]:
+    """Return the class means and the scatter around them. Weights count only within a class."""
+    means, _ = class_moments(coordinates, labels)
+    by_class = np.bincount(labels.codes) / labels.totals
+    scales = None if labels.weights is None else np.sqrt(labels.weights * by_class[labels.codes])
+    return means, scatter(coordinates, means, labels.codes, scales)
+
+
+def _refine(
+    pool: Pool, labels: Labels, means: Floats, scattered: Floats, smoothed: Floats, of_smoothed: Labels, is_free: bool
+) -> _Model:
+    """Refine the labelled rows' class `means` on the pool, as docs/semi.md derives.
+
+    `scattered` is their scatter, and `smoothed` has the smoothed coordinates of some of them. With free shares, angles
+    are measured from the middle of the classes, since the pool's mean may lie inside one.
     """
     codes, counts = labels.codes, np.bincount(labels.codes)  # The pool resembles the rows, whatever their weights.
-    means, _ = class_moments(coordinates, labels)
-    residuals = coordinates - means[codes]
-    if labels.weights is not None:
-        residuals *= np.sqrt(labels.weights * (counts / labels.totals)[codes])[:, None]
     total = np.diag(pool.variances)
-    within = (residuals.T @ residuals + _POOL_COVARIANCE_WEIGHT * total) / (
-        len(codes) - len(counts) + _POOL_COVARIANCE_WEIGHT
-    )
+    within = (scattered + _POOL_COVARIANCE_WEIGHT * total) / (len(codes) - len(counts) + _POOL_COVARIANCE_WEIGHT)
     # The class means fill about the first K directions, which whitening must not flatten.
     floor = pool.variances[min(2 * len(counts), len(total) - 1)] or 1
     whiten = _whitener(within, floor).astype(pool.smoothed.dtype)
@@ -184,7 +207,7 @@ def _refine(pool: Pool, coordinates: Floats, smoothed: Floats, labels: Labels, i
 
     points = pool.smoothed @ whiten
     squares = np.vecdot(points, points)
-    centres = anchors = class_moments(smoothed @ whiten, labels)[0]
+    centres = anchors = class_moments(smoothed @ whiten, of_smoothed)[0]
     for _ in range(_ROUNDS):
         origin = (is_free * centres.mean(axis=0)).astype(points.dtype)
         towards = unit_rows(centres.astype(points.dtype) - origin)

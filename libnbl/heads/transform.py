@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from libnbl.arrays import Floats
+from libnbl.blocks.rows import Matrix, Range, mapped, total
 
 # A row's length says little in a wide embedding, and a great deal among a few measurements.
 _LEAST_WIDTH_TO_NORMALISE = 32
@@ -19,12 +20,16 @@ class InputTransform:
     thresholds: Floats | None = None
 
     @classmethod
-    def centring(cls, features: Floats) -> "InputTransform":
+    def centring(cls, features: Matrix) -> "InputTransform":
         """Return the transform that centres these rows, and normalises them if enough features vary."""
-        centre = features.mean(axis=0, dtype=np.float64).astype(features.dtype)
-        return cls(centre, normalise=int(np.count_nonzero(np.ptp(features, axis=0))) >= _LEAST_WIDTH_TO_NORMALISE)
+        sums, found = total(features, lambda block: (block.sum(axis=0, dtype=np.float64), Range.of_columns(block)))
+        varying = int(np.count_nonzero(found.high > found.low))
+        return cls((sums / len(features)).astype(features.dtype), normalise=varying >= _LEAST_WIDTH_TO_NORMALISE)
 
-    def __call__(self, features: Floats) -> Floats:
+    def __call__(self, features: Matrix) -> Matrix:
+        return mapped(features, self._of_block)
+
+    def _of_block(self, features: Floats) -> Floats:
         if self.thresholds is not None:
             return (features > self.thresholds).astype(features.dtype)
         if self.centre is None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.arrays import Integers
+from libnbl.blocks.rows import subset
 from libnbl.cache.shelf import Shelf
 from libnbl.config.study import Study
 from libnbl.curves.evaluation import Evaluation
@@ -57,7 +58,8 @@ class BoundedFit(Fit):
         results = [held_out_bound(round(error * tested), tested, DELTA)]
         # The theorems are about a linear scorer of every class.
         if isinstance(fitted, LinearHead) and len(fitted.classes_) == len(target.classes):
-            results += head_bounds(fitted, evaluation.features[rows], target.codes[rows], target.lengths(rows), delta)
+            taken = subset(evaluation.features, rows)
+            results += head_bounds(fitted, taken, target.codes[rows], target.lengths(rows), delta)
         finite = (each for each in results if math.isfinite(each.value))
         return outcome | {"bounds": [{name: getattr(each, name) for name in _BOUND} for each in finite]}
 

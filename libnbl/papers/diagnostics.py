@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from libnbl.blocks.rows import subset
 from libnbl.curves.design import Design
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import Outcome
@@ -47,8 +48,8 @@ class Diagnose(Work):
         return Cost(_SECONDS_PER_VALUE * (values + width * len(design.target.classes) ** 2), 8 * values)
 
     def run(self, evaluation: Evaluation) -> Outcome:
-        rows = slice(len(evaluation.design.train))
-        if not (found := diagnose(evaluation.features[rows], evaluation.design.target.codes[rows])):
+        rows = evaluation.design.train
+        if not (found := diagnose(subset(evaluation.features, rows), evaluation.design.target.codes[rows])):
             return {}
         row: Outcome = {"rho0": found.rho0, "beta": found.beta, "alpha": found.alpha}
         for name in _DISTRIBUTIONS:

@@ -29,7 +29,7 @@ _LEAST_LOG_PROBABILITY = -300  # Products of two such probabilities are still no
 def has_cheap_steps(rows: Centred, class_count: int) -> bool:
     """Say whether at least a Hessian block per class fits in memory, without which Newton has little advantage."""
     most = _MOST_BLOCK_VALUES if rows.is_whole else _MOST_SHARED_VALUES
-    return class_count * min(rows.count, rows.width) ** 2 <= most
+    return bool(class_count * min(rows.count, rows.width) ** 2 <= most)
 
 
 class Newton:

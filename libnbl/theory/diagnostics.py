@@ -1,12 +1,14 @@
 """The constants in the assumptions of Zheng et al. 2023 (section 4.1), measured on a training set."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import Matrix, Range, each_row, mapped, subset, total
 from libnbl.heads.naive_bayes import PAPER_VARIANCE_FLOOR, NaiveBayes
-from libnbl.heads.scaling import scale_in_place
+from libnbl.heads.scaling import scaled
 
 DIAGNOSTICS_VERSION = 1
 MAX_CLASSES = 2000  # alpha takes K^3 time.
@@ -44,22 +46,24 @@ def score_moments(scores: Floats) -> tuple[Floats, Floats]:
     return means, spread
 
 
-def diagnose(features: Floats, codes: Integers) -> Diagnostics | None:
+def diagnose(features: Matrix, codes: Integers) -> Diagnostics | None:
     """On min-max scaled features, in K^2 memory. Constant features, which no head uses, do not count.
 
     None if every feature is constant.
     """
-    scaled = np.compress(np.ptp(features, axis=0) > 0, features, axis=1)
-    if not (width := scaled.shape[1]):
+    found = total(features, Range.of_columns)
+    if not (width := np.count_nonzero(found.high > found.low)):
         return None
-    scale_in_place(scaled, "min-max")
-    head = NaiveBayes(variance_floor=PAPER_VARIANCE_FLOOR).fit(scaled, codes)
+    inputs = scaled(mapped(features, partial(np.compress, found.high > found.low, axis=1)), "min-max")[0]
+    head = NaiveBayes(variance_floor=PAPER_VARIANCE_FLOOR).fit(inputs, codes)
+    scorer = head.scorer()
     class_count = len(head.classes_)
     first, second = np.triu_indices(class_count, 1)
     random = np.random.default_rng(0)
     beta, alpha, betas, alphas = np.inf, 0.0, [], []
     for k in range(class_count):
-        scores = head.class_scores(scaled[codes == k].astype(np.float64)) - np.log(head.class_prior_)
+        members = subset(inputs, np.flatnonzero(codes == k))
+        scores = each_row(members, lambda block: scorer.scores(block.astype(np.float64))) - np.log(head.class_prior_)
         means, spread = score_moments(scores)
         beta = min(beta, np.diff(np.sort(means)).min())
         alpha = max(alpha, spread.max())

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from libnbl.arrays import Array, Floats, Integers
+from libnbl.blocks.rows import Matrix, each_row
 from libnbl.solvers.chains import Chains, max_product
 from libnbl.theory.result import require
 
@@ -48,7 +49,7 @@ class FactorGraph:
 
     def __init__(
         self,
-        features: Floats,
+        features: Matrix,
         labels: Integers,
         weights: Floats,
         intercepts: Floats,
@@ -62,7 +63,7 @@ class FactorGraph:
             [np.ravel(part) for part in (weights, intercepts, start, transitions) if part is not None]
         )
         self.labels = labels[self.chains.rows]
-        self.unary = self.chains.pack(features @ weights.T.astype(np.float64) + intercepts)
+        self.unary = self.chains.pack(each_row(features, lambda rows: rows @ weights.T.astype(np.float64) + intercepts))
         if start is not None:
             self.unary[:, : self.chains.count] += start[:, None]
         self.transitions = np.broadcast_to(0.0, (len(weights),) * 2) if transitions is None else transitions
@@ -73,7 +74,7 @@ class FactorGraph:
         """With Lambda at the weights' own norm."""
         require(1 < p <= 2, "1 < p <= 2")
         q, lengths, K = p / (p - 1), self.chains.lengths, len(self.unary)
-        powers = np.linalg.norm(self.features, q, axis=1).astype(np.float64) ** q + 1
+        powers = each_row(self.features, lambda rows: np.linalg.norm(rows, q, axis=1)).astype(np.float64) ** q + 1
         powers[self.chains.rows[: self.chains.count]] += self.has_start
         pairs = (lengths - 1) * self.has_pairs
         factors, labellings = lengths + pairs, lengths * float(K) + pairs * float(K) ** 2

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,7 @@ from scipy.special import log_softmax
 from sklearn.utils import check_array
 
 from libnbl.arrays import Floats, Integers
+from libnbl.blocks.rows import Matrix, Range, Rows, each_row, mapped, total
 from libnbl.heads.chain_head import ChainHead
 from libnbl.heads.labels import Labels
 from libnbl.heads.linear import LinearHead
@@ -31,13 +33,13 @@ _EPSILON = 0.01
 
 
 def head_bounds(
-    head: LinearHead, X: ArrayLike, y: ArrayLike, lengths: ArrayLike | None = None, delta: float = DELTA
+    head: LinearHead, X: Matrix, y: ArrayLike, lengths: ArrayLike | None = None, delta: float = DELTA
 ) -> list[Result]:
     """For a head that was fitted on these independent rows, or sequences, and takes them as they are.
 
     Each bound holds with probability 1 - delta. A head that scales rows to unit length is not linear, and has none.
     """
-    features, labels = check_array(X, dtype=[np.float64, np.float32]), np.asarray(y)
+    features, labels = X if isinstance(X, Rows) else check_array(X, dtype=[np.float64, np.float32]), np.asarray(y)
     require(
         labels.shape == (len(features),) and bool(np.isin(labels, head.classes_).all()),
         "y has the head's classes, one a row",
@@ -60,7 +62,7 @@ def head_bounds(
     return results
 
 
-def _linear_map(head: LinearHead, features: Floats) -> tuple[Floats, Floats] | None:
+def _linear_map(head: LinearHead, features: Matrix) -> tuple[Floats, Floats] | None:
     """On the raw features, since a scaler depends on the data. Taking out the classes' mean changes no margin."""
     transform = head.input_transform()
     weights, intercepts = head.coef_.astype(np.float64), head.intercept_.astype(np.float64)
@@ -102,25 +104,31 @@ def _margin_results(graph: FactorGraph, delta: float) -> Iterator[Result]:
     yield li_liu.excess_risk_rate(summary, 1 / rho)
 
 
-def _logistic_risk(features: Floats, codes: Integers, weights: Floats, intercepts: Floats, delta: float) -> Result:
-    loss = -log_softmax(features @ weights.T + intercepts, axis=1)[np.arange(len(codes)), codes].mean()
-    W, B, X = (_on_grid(np.linalg.norm(rows, axis=1).max()) for rows in (weights, intercepts[:, None], features))
+def _logistic_risk(features: Matrix, codes: Integers, weights: Floats, intercepts: Floats, delta: float) -> Result:
+    def losses(rows: Floats, own: Integers) -> Floats:
+        return np.asarray(-log_softmax(rows @ weights.T + intercepts, axis=1)[np.arange(len(own)), own])
+
+    loss, lengths = each_row(features, losses, codes).mean(), partial(np.linalg.norm, axis=1)
+    W, B, X = (_on_grid(each_row(rows, lengths).max()) for rows in (weights, intercepts[:, None], features))
     return zheng.logistic_risk(float(loss), len(codes), len(weights), W, B, X, delta / len(_GRID) ** 3)
 
 
-def _naive_bayes_results(head: NaiveBayes, features: Floats, codes: Integers, delta: float) -> Iterator[Result]:
+def _naive_bayes_results(head: NaiveBayes, features: Matrix, codes: Integers, delta: float) -> Iterator[Result]:
     """On the features that vary, scaled to [0, 1]; G is taken at half of zeta."""
     inputs, binary = head.input_transform()(features), head.thresholds_ is not None
-    ranges = np.ptp(inputs, axis=0)
+    found = total(inputs, Range.of_columns)
+    ranges = found.high - found.low
     if not (n := int(np.count_nonzero(ranges))):
         return
     yield zheng.naive_bayes_rate(n)
     if len(head.classes_) > _MOST_CLASSES_FOR_PAIRS:
         return
-    means, variances = class_moments(inputs[:, ranges > 0] / ranges[ranges > 0], Labels(codes))
+    means, variances = class_moments(
+        mapped(inputs, lambda rows: rows[:, ranges > 0] / ranges[ranges > 0]), Labels(codes)
+    )
     least = np.minimum(means, 1 - means).min() if binary else variances.min()
     rho0 = float(np.clip(min(least, head.class_prior_.min()), PAPER_VARIANCE_FLOOR, np.nextafter(0.5, 0)))
-    joint = head.class_scores(features)
+    joint = each_row(features, head.scorer().scores)
     yield zheng.naive_bayes_excess(joint, n, len(codes), rho0, delta, binary=binary)
     zeta, alpha = math.inf, 0.0
     for k in np.unique(codes):
