@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from libnbl.backbones.backbone import NetworkBackbone
 from libnbl.backbones.outputs import Output
 from libnbl.backbones.preprocessing import CLIP, Preprocessing, normalisation_of
+from libnbl.backbones.providers.cards import remembered
 from libnbl.backbones.providers.open_clip_text import OpenClipText
 from libnbl.backbones.providers.provider import Provider, as_json, common_fields
 from libnbl.backbones.providers.repository import Repository, locate_folder
@@ -97,23 +98,33 @@ def _resolve(model: str, spec: BackboneSpec) -> OpenClipBackbone:
     return OpenClipBackbone(architecture="the image tower", arguments=as_json(tower), **fields)
 
 
-def _from_open_clips_list(name: str, spec: BackboneSpec) -> tuple[dict[str, Any], dict[str, Any], Download | None]:
-    """Return a listed model's configuration, the card of its weights, and their source."""
+def _open_clips_cards(model: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]] | None:
+    """Return a listed model's configuration, and the card of each of its tags."""
     import open_clip
 
+    if model not in open_clip.list_models():
+        return None
+    tags = open_clip.list_pretrained_tags_by_model(model)
+    return open_clip.get_model_config(model), {tag: open_clip.get_pretrained_cfg(model, tag) for tag in tags}
+
+
+def _from_open_clips_list(name: str, spec: BackboneSpec) -> tuple[dict[str, Any], dict[str, Any], Download | None]:
+    """Return a listed model's configuration, the card of its weights, and their source."""
     model, _, tag = name.partition(":")
     model, tag = model.replace("/", "-"), tag or str(spec.arguments.get("pretrained", ""))
-    if model not in open_clip.list_models():
+    if not (listed := remembered("open_clip", "open-clip-torch", _open_clips_cards, model)):
+        import open_clip
+
         known = [f"open_clip:{each}" for each in open_clip.list_pretrained(as_str=True)]
         raise unknown_name("backbone", spec.name, known)
-    config, tags = open_clip.get_model_config(model), open_clip.list_pretrained_tags_by_model(model)
+    (config, cards), tags = listed, list(listed[1])
     if not tag and spec.checkpoint:
         return config, {}, None
     if not tag and len(tags) != 1:
         choices = f"add one of the tags {some(tags, 20)}, as in {spec.name}:{tags[0]}" if tags else "give a checkpoint"
         raise InputError(f"{spec.name} does not say which weights to load; {choices}")
     tag = tag or tags[0]
-    if not (card := open_clip.get_pretrained_cfg(model, tag)):
+    if not (card := cards.get(tag.lower().replace("-", "_"))):  # As open_clip spells a tag.
         raise unknown_name(f"tag of {model}", tag, tags)
     if not card.get("hf_hub"):
         return config, card, UrlFile(f"open_clip-{model}-{tag}{Path(card['url']).suffix}", card["url"])

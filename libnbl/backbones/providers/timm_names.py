@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from libnbl.backbones.preprocessing import IMAGENET, Preprocessing, normalisation_of
+from libnbl.backbones.providers.cards import remembered
 from libnbl.backbones.providers.paper import paper_normalisation
 from libnbl.backbones.providers.provider import Provider, as_json, common_fields
 from libnbl.backbones.providers.repository import Repository, locate_folder
@@ -38,27 +39,36 @@ def _resolve(model: str, spec: BackboneSpec) -> TimmBackbone:
     return _from_repository(repository, spec) if repository else _from_timms_list(model, spec)
 
 
-def _from_timms_list(model: str, spec: BackboneSpec) -> TimmBackbone:
+def _timms_card(model: str) -> dict[str, Any] | None:
+    """Return what timm says of a model in its own list, with its `tagged` name and whether it needs `quick_gelu`."""
     import timm
 
     if not (model in timm.list_pretrained() or ("." not in model and timm.is_model(model))):
-        raise unknown_name("backbone", spec.name, [f"timm:hf-hub:{model}"] if "/" in model else known_names())
+        return None
     card = timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
     model = f"{model}.{card.tag}" if card.tag and "." not in model else model
+    keys = (*_CARD_DEFAULTS, "hf_hub_id", "hf_hub_filename", "url")
+    return {key: getattr(card, key) for key in keys} | {"tagged": model, "quick_gelu": _needs_quick_gelu(model)}
+
+
+def _from_timms_list(model: str, spec: BackboneSpec) -> TimmBackbone:
+    if not (card := remembered("timm", "timm", _timms_card, model)):
+        raise unknown_name("backbone", spec.name, [f"timm:hf-hub:{model}"] if "/" in model else known_names())
+    model = card["tagged"]
     source: Download | None = None
-    if card.hf_hub_id:
-        filenames = [card.hf_hub_filename] if card.hf_hub_filename else WEIGHT_FILES
-        source = Repository(card.hf_hub_id, is_folder=False).hub_file(*filenames)
-    elif isinstance(card.url, str) and card.url:
-        source = UrlFile(f"{model}{Path(card.url).suffix}", card.url)
+    if card["hf_hub_id"]:
+        filenames = [card["hf_hub_filename"]] if card["hf_hub_filename"] else WEIGHT_FILES
+        source = Repository(card["hf_hub_id"], is_folder=False).hub_file(*filenames)
+    elif isinstance(url := card["url"], str) and url:
+        source = UrlFile(f"{model}{Path(url).suffix}", url)
     elif not spec.checkpoint:
         raise InputError(f"timm has no pretrained weights for {model}; give it a checkpoint")
     return TimmBackbone(
         architecture=model,
         arguments=timm_arguments(spec.arguments),
         # A checkpoint that was trained in timm under this name had the GELU that timm builds for it.
-        quick_gelu=not spec.checkpoint and _needs_quick_gelu(model),
-        **common_fields(spec, source, _native(spec, vars(card), spec.arguments), paper_normalisation(model)),
+        quick_gelu=not spec.checkpoint and card["quick_gelu"],
+        **common_fields(spec, source, _native(spec, card, spec.arguments), paper_normalisation(model)),
     )
 
 
