@@ -36,6 +36,7 @@ from libnbl.results.results import Results
 from libnbl.tracking.live import LiveTracking
 from libnbl.tracking.local_store import has_store
 from libnbl.tracking.runs import all_runs
+from libnbl.tracking.shortcut import TRACKED, finish_tracking
 from libnbl.tracking.tracker import Tracker, check_tracking_uri
 from libnbl.tracking.ui import serve
 
@@ -122,7 +123,8 @@ def run(
                 with executor_for(plan) as executor, display.bars():
                     tracker.start()
                     Pipeline(plan, executor, display, LiveTracking(tracker, plan.study.seeds, papers.FIT_METRICS)).run()
-            tracker.start()
+            if not tracker.is_own_store:  # The folder's own may be up to date, and then need not be opened.
+                tracker.start()
             results = write_results(plan)
             report = _report(results, plan.folder, display, plan)
             if problem := _track(results, report, plan.folder, tracker, upload_images=upload_images):
@@ -375,14 +377,14 @@ def _track(
     results: Results, report: Report, folder: OutputFolder, tracker: Tracker, *, upload_images: bool = False
 ) -> str | None:
     """Bring the store up to date, and return the cause if that failed. A server gets pictures only if asked."""
-    files = {name: folder.path / name for name in folder.files()}
+    files = {name: folder.path / name for name in folder.files() if name != TRACKED}
     with TemporaryDirectory() as scratch:
         if not (tracker.is_local or upload_images):
             files.pop(THUMBNAILS, None)
             files[REPORT] = Path(scratch, REPORT)
             files[REPORT].write_text(report.html({}), encoding="utf-8")
         runs = all_runs(results, list(files.values()), papers.FIT_METRICS, papers.curves(results))
-        return tracker.finish(runs, report.summary)
+        return finish_tracking(tracker, folder, list(runs), report.summary)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """`nbl`: arguments in, exit code out."""
 
+import atexit
+import gc
 import io
 import os
 import shlex
@@ -7,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -185,6 +188,8 @@ def main(arguments: Sequence[str] | None = None, *, default_study: _StudyName = 
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         if default_study and command is run and not bound.arguments.get("study"):
             bound.arguments["study"] = default_study
+        if command.__module__.startswith(__name__):  # As opposed to --help.
+            _import_api()
         return int(command(*bound.args, **bound.kwargs) or 0)
     except (InputError, CycloptsError) as error:
         return _fail(str(error), _BAD_INPUT)
@@ -194,6 +199,18 @@ def main(arguments: Sequence[str] | None = None, *, default_study: _StudyName = 
         return _fail("interrupted; the same command carries on from here", _INTERRUPTED)
     finally:
         OWNS_PROCESS.reset(ownership)
+
+
+def _import_api() -> None:
+    """Import without the garbage collector, which would search the libraries' objects again and again, and at exit."""
+    if "libnbl.api" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("libnbl.api")
+        finally:
+            gc.freeze()
+            gc.enable()
+        atexit.register(gc.freeze)
 
 
 def _fail(message: str, code: int) -> int:

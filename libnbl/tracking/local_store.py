@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from urllib.parse import quote
 
 import psutil
 
+from libnbl.downloads import download_folder
 from libnbl.errors import InputError
 from libnbl.files import replacing
+from libnbl.hashing import digest_file
 
 DATABASE, ARTIFACTS = "mlflow.db", "artifacts"
 # SQLite keeps unfinished writes in files that are named after the database.
@@ -49,6 +52,14 @@ def has_store(out: Path) -> bool:
     """Tell whether the folder has a database that is whole. If it has none, a `Tracker` builds one."""
     with _working_copy(out) as store:
         return _is_whole(store.working)
+
+
+def store_digest(out: Path) -> str | None:
+    """Name the content of the folder's database. None if it is missing, or if a journal may hold more."""
+    with suppress(OSError):
+        if not any(Path(f"{out / DATABASE}{suffix}").exists() for suffix in _JOURNALS):
+            return digest_file(out / DATABASE)
+    return None
 
 
 @contextmanager
@@ -111,14 +122,31 @@ def _working_copy(out: Path) -> Iterator[LocalStore]:
 
 
 def _create(database: Path) -> None:
-    """Build the tables elsewhere first, because a database whose creation was cut short never opens again."""
-    from mlflow import MlflowClient
+    """Build the tables elsewhere first, because a database whose creation was cut short never opens again.
 
+    MLflow builds them by replaying all its migrations, so the empty database is kept in the user's cache.
+    """
+    kept = download_folder() / f"empty-mlflow-{version('mlflow')}.db"
     with tempfile.TemporaryDirectory(prefix="nbl-") as scratch:
-        with fast_commits(empty := Path(scratch, DATABASE)) as uri:
-            MlflowClient(uri).search_experiments()
+        with suppress(OSError):
+            shutil.copyfile(kept, Path(scratch, DATABASE))
+        if not _is_whole(empty := Path(scratch, DATABASE)):
+            empty.unlink(missing_ok=True)
+            _build_empty(empty)
+            with suppress(OSError):  # Without it, the next study only builds its own.
+                _copy_whole(empty, kept)
         if not database.exists():
             _copy_whole(empty, database)
+
+
+def _build_empty(database: Path) -> None:
+    from mlflow import MlflowClient
+
+    with fast_commits(database) as uri:
+        MlflowClient(uri).search_experiments()
+    # The default experiment names the current folder. MLflow adds it again when it opens a store that has none.
+    with closing(sqlite3.connect(database)) as connection:
+        connection.executescript("PRAGMA secure_delete = ON; DELETE FROM experiments")
 
 
 def _copy_whole(source: Path, target: Path) -> None:

@@ -89,6 +89,15 @@ class Tracker:
         """Whether the store is the folder's own or an SQLite file, as opposed to a server."""
         return not self._uri or _scheme(self._uri) == "sqlite"
 
+    @property
+    def is_own_store(self) -> bool:
+        """Whether the store is the output folder's `mlflow.db`."""
+        return not self._uri
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread.ident is not None
+
     def __enter__(self) -> Self:
         return self
 
@@ -97,7 +106,7 @@ class Tracker:
 
     def start(self) -> None:
         """Open the store in the background. That takes seconds, so call this before other work."""
-        if self._thread.ident is None:
+        if not self.has_started:
             self._settings.enter_context(quiet_mlflow())
             self._thread.start()
 
