@@ -103,7 +103,7 @@ def run(
     >>> import libnbl
     >>> results = libnbl.run("demo", backbone="pixels", set={"seeds": 1, "sizes": [100]}, progress=False)
     >>> results.table["head"].to_pylist(), results.problems
-    (['nb', 'lr'], [])
+    (['nb', 'lr', 'lr-cv', 'auto'], [])
     """
     display = Display(quiet=not progress)
     with _as_guest(verbose):

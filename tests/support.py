@@ -26,7 +26,7 @@ from libnbl.curves.targets import Target
 ROOT = Path(__file__).parents[1]
 NBL = [sys.executable, "-m", "libnbl"]
 # Long enough to be interrupted while it extracts and while it fits.
-STUDY = ["demo", "--backbone", "pixels", "--set", "seeds=12", "--set", "sizes=[20,200,1000]"]
+STUDY = ["demo", "--backbone", "pixels", "--set", "heads=nb,lr", "--set", "seeds=12", "--set", "sizes=[20,200,1000]"]
 STUDY_RUNS = 2 * (12 + 1) + 1
 
 
