@@ -264,8 +264,8 @@ def suggest(
     display = Display(quiet=not progress)
     with _as_guest(False), TemporaryDirectory() as scratch, display.bars():
         table = expand_home(os.fspath(output or Path(scratch, "unsaved.csv"))).absolute()
-        collection = _collection(_study_to_label(dataset, backbone, set), table, classes, display)
-        return add_suggestions(collection, int(count), os.fspath(cache or ""), display, is_saved=bool(output))
+        collection = _collection(_study_to_label(dataset, backbone, set), table, classes, cache, display)
+        return add_suggestions(collection, int(count), display, is_saved=bool(output))
 
 
 def labelling_session(
@@ -283,10 +283,10 @@ def labelling_session(
         raise InputError(f"{images} has features and no images to show; use nbl suggest")
     scheme, _, location = name.partition(":")
     default = {"folder": Path(location, "labels.csv"), "table": Path(location)}.get(scheme, Path("labels.csv"))
-    collection = _collection(study, expand_home(os.fspath(labels or default)).absolute(), classes, display)
+    collection = _collection(study, expand_home(os.fspath(labels or default)).absolute(), classes, cache, display)
     if scheme == "folder" and not collection.file.entries:
         refuse_if_all_labelled(collection)
-    return Session(collection, Extractor(collection, os.fspath(cache or ""), display))
+    return Session(collection, Extractor(collection, display))
 
 
 def _study_to_label(dataset: Any, backbone: Any, settings: Any) -> Study:
@@ -295,8 +295,12 @@ def _study_to_label(dataset: Any, backbone: Any, settings: Any) -> Study:
     )
 
 
-def _collection(study: Study, table: Path, classes: Sequence[str], display: Display) -> Collection:
-    collection = Collection(study, table, classes.split(",") if isinstance(classes, str) else classes)
+def _collection(
+    study: Study, table: Path, classes: Sequence[str], cache: PathLike | None, display: Display
+) -> Collection:
+    collection = Collection(
+        study, table, classes.split(",") if isinstance(classes, str) else classes, os.fspath(cache or "")
+    )
     for note in collection.notes:
         display.say(note)
     return collection

@@ -122,6 +122,14 @@ def test_subfolders_that_are_no_classes():
     assert sorted({label for label, _ in labelled(photos).values()}) == sorted(NAMES[:3])
 
 
+def test_a_stray_table_is_passed_over_but_a_damaged_label_table_is_not(photos):
+    (photos / "costs.csv").write_text("month,amount\nMay,3\n")
+    assert len(suggest(photos, "next.csv")) == 12
+    (photos / "costs.csv").write_bytes(b"image,class\n0-zero.png,z\xe9ro\n")
+    with pytest.raises(InputError, match="not UTF-8"):
+        suggest(photos, "next.csv")
+
+
 @pytest.mark.parametrize("kind", ["features", "parquet"])
 def test_rows_that_are_no_files(kind):
     X, y = load_digits(n_class=3, return_X_y=True)

@@ -42,11 +42,12 @@ class Answers:
 class Collection:
     """The study's only dataset, and the label table at `path`. Rows are numbered as in `data.rows`.
 
-    `asked_elsewhere` has the rows that other tables of the dataset have asked for.
+    `asked_elsewhere` has the rows that other tables of the dataset have asked for. `cache` is empty unless the user
+    named one.
     """
 
-    def __init__(self, study: Study, path: Path, classes: Sequence[str]) -> None:
-        (spec,) = study.datasets
+    def __init__(self, study: Study, path: Path, classes: Sequence[str], cache: str = "") -> None:
+        (spec,), self.cache = study.datasets, cache
         self.study, self.spec, self.classes = study, spec, self.checked_classes(classes, study)
         check_label_file(path)
         scheme, _, location = spec.name.partition(":")
@@ -117,6 +118,7 @@ class Collection:
         """The command that studies all the labels, old and new."""
         table = self.file.path.relative_to(Path.cwd()) if self.file.path.is_relative_to(Path.cwd()) else self.file.path
         keys = self.spec.model_dump(exclude_none=True, exclude={"name", "label"})
+        keys |= self.study.model_dump(include={"preprocessing", "precision"}, exclude_unset=True)
         if self._stands_alone:
             words = ["--dataset", str(table)]
         else:
@@ -127,7 +129,7 @@ class Collection:
             words += ["--set", f"{key}={_as_setting(value)}"]
         if "backbones" in self.study.model_fields_set:
             words += [word for spec in self.study.backbones for word in ("--backbone", spec.name)]
-        return shlex.join(["nbl", "run", *words])
+        return shlex.join(["nbl", "run", *words, *["--cache", self.cache] * bool(self.cache)])
 
 
 def _as_setting(value: object) -> str:

@@ -76,7 +76,7 @@ class Extractor:
     `left` counts the distinct images that are yet to be extracted, of `total`.
     """
 
-    def __init__(self, collection: Collection, cache: str | None, progress: Progress) -> None:
+    def __init__(self, collection: Collection, progress: Progress) -> None:
         self.collection, rows, study = collection, collection.data.rows, collection.study
         # The order of the digests is as good as random, and the same every time.
         self._order: Integers = np.unique(rows["id"].to_numpy().astype("S"), return_index=True)[1]
@@ -92,7 +92,7 @@ class Extractor:
             backbone.fetched()
             backbone = resolve_backbone(spec, name)
         backbone.check()
-        if not cache:
+        if not (cache := collection.cache):
             labelling_cache().mkdir(0o700, parents=True, exist_ok=True)
         self._cache = Shelf(resolve_placement(study.name, cache=cache or str(labelling_cache())).cache)
         build = partial(Extraction, self._data, spec, name, backbone, study.precision)

@@ -32,16 +32,18 @@ class _ChangedMeanwhile(Exception):
 
 def check_label_file(path: Path) -> None:
     """Refuse a path that cannot keep labels, and a file that is no label table."""
-    if path.suffix.lower() != ".csv" or (path.exists() and not path.is_file()):
-        raise InputError(f"the labels go in a .csv file, and {path} is not one")
-    folder = next(filter(Path.exists, path.resolve().parents))
-    if not folder.is_dir() or not all(os.access(each, os.W_OK) for each in filter(Path.exists, (folder, path))):
-        raise InputError(f"cannot write to {path}; name a file somewhere else for the labels")
-    if path.exists():
-        try:
+    try:
+        if path.suffix.lower() != ".csv" or (path.exists() and not path.is_file()):
+            raise InputError(f"the labels go in a .csv file, and {path} is not one")
+        folder = next(filter(Path.exists, path.resolve().parents))
+        if not folder.is_dir() or not all(os.access(each, os.W_OK) for each in filter(Path.exists, (folder, path))):
+            raise InputError(f"cannot write to {path}")
+        if path.exists():
             Sheet.read(path)
-        except InputError as error:
-            raise InputError(f"{error}; it is left as it is, so mend it or name another file for the labels") from error
+    except InputError as error:
+        raise InputError(
+            f"{error}; nbl label takes another file with --labels, and nbl suggest with --output"
+        ) from error
 
 
 class LabelFile:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import islice
 from typing import NamedTuple, Self
 
 from libnbl.annotation.collection import Answers, Collection
@@ -52,6 +53,7 @@ class Status:
     random_needed: int
     images: int
     images_to_extract: int
+    is_estimating: bool
     restored: int
     problem: str | None
 
@@ -64,7 +66,7 @@ class Session:
         self._sample: Sample | None = None
         self._problem: str | None = None
         self._guesses: dict[int, str | None] = {}
-        self._is_extracting, self._drawing = True, threading.Lock()
+        self._is_extracting, self._is_estimating, self._drawing = True, False, threading.Lock()
         self._stop, self._assess = threading.Event(), threading.Event()
         self._threads = [
             threading.Thread(target=self._guarded, args=[each]) for each in (self._extract, self._estimate)
@@ -163,9 +165,10 @@ class Session:
             labelled=len(answers.labels),
             skipped=len(skipped),
             skipped_at_random=skipped.count("random"),
-            random_needed=max(0, LEAST_RANDOM_ROWS - sum(each == "random" for each in how)),
+            random_needed=LEAST_RANDOM_ROWS - len(list(islice(filter("random".__eq__, how), LEAST_RANDOM_ROWS))),
             images=self.extractor.total,
             images_to_extract=self.extractor.left,
+            is_estimating=self._is_estimating,
             restored=self.collection.file.restored,
             problem=self._problem,
         )
@@ -235,8 +238,9 @@ class Session:
             except (InputError, OSError):  # The page shows what is wrong with the table.
                 continue
             if sample and assessed != (sample, answers.labels):
+                self._is_estimating = True
                 self.standing = assess_labels(self.collection, sample, answers, self._stop) or self.standing
-                assessed = sample, answers.labels
+                assessed, self._is_estimating = (sample, answers.labels), False
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

@@ -18,16 +18,14 @@ def refuse_if_all_labelled(collection: Collection) -> None:
         )
 
 
-def add_suggestions(
-    collection: Collection, count: int, cache: str | None, progress: Progress, *, is_saved: bool
-) -> pa.Table:
+def add_suggestions(collection: Collection, count: int, progress: Progress, *, is_saved: bool) -> pa.Table:
     """Add the next `count` rows to the collection's table, and return them. Unless it `is_saved`, it is only scratch.
 
     While the table has no answer at all, its waiting rows count as part of the batch, so that the same command gives
     the same file.
     """
     refuse_if_all_labelled(collection)
-    extractor = Extractor(collection, cache, progress)
+    extractor = Extractor(collection, progress)
     progress.expect("Extracting", extractor.left)
     for images in extractor.extract():
         progress.advance("Extracting", images)

@@ -3,6 +3,7 @@
 # ruff: noqa: PTH100 (Links stay as they are written, as they do when a label table is read.)
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +15,15 @@ from libnbl.datasets.dataset import Dataset, counted, make_rows, means_unlabelle
 from libnbl.datasets.folder import open_folder
 from libnbl.datasets.image_files import read_files, scan_files
 from libnbl.datasets.image_search import ImageSearch
+from libnbl.datasets.label_columns import LABEL_NAME
 from libnbl.datasets.labels import label_text, read_labels
-from libnbl.datasets.listing import Listing, printable, route_name
+from libnbl.datasets.listing import TABLE_SUFFIXES, Listing, printable, route_name
 from libnbl.datasets.options import ReadOptions
 from libnbl.datasets.sheet import Entry, Sheet, is_batch_table
 from libnbl.datasets.table import TABLE_KEYS
 from libnbl.errors import InputError, NoLabels, some
+
+_HEAD_BYTES = 4096
 
 
 class RowPaths:
@@ -123,7 +127,7 @@ def unmatched_note(sheet: Sheet, names: RowPaths, table: Path) -> tuple[str, ...
 
 def batch_tables(root: Path, options: ReadOptions) -> list[Path]:
     """Find the tables of `nbl suggest` and `nbl label` at the top of a folder, unless keys say how to read it."""
-    if options.class_level or any(getattr(options, key) is not None for key in TABLE_KEYS):
+    if options.class_level or _has_table_keys(options):
         return []
     files = (file for file in sorted(root.glob("[!.]*.csv")) if not part_called(file.stem) and file.stem != "metadata")
     return [file for file in files if file.is_file() and is_batch_table(file)]
@@ -133,27 +137,42 @@ def open_folder_to_label(root: Path, options: ReadOptions, tables: Sequence[Path
     """Read a folder as it is without these tables. It need have no labels, and its subfolders need be no classes."""
     listing, own = Listing(root), {table.resolve() for table in tables}
     listing.others = [route for route in listing.others if root.joinpath(*route).resolve() not in own]
+    folders = {label_text(name) or "" for route in listing.images for name in route[:-1]}
+    is_named = bool(classes) and not any(map(means_unlabelled, folders))
+    are_other_names = is_named and not set(map(str.casefold, classes)) & set(map(str.casefold, folders))
     try:
         dataset = open_folder(root, options, listing)
-    except NoLabels:
+    except InputError as error:
+        # Neither a stray table nor odd subfolders matter where they cannot be what gives the labels.
+        others = [root.joinpath(*route) for route in listing.others if route[-1].lower().endswith(TABLE_SUFFIXES)]
+        may_have_labels = (len(folders) > 1 and not are_other_names) or any(map(_may_hold_labels, others))
+        if not isinstance(error, NoLabels) and (may_have_labels or _has_table_keys(options) or not listing.images):
+            raise
         ids, locators = scan_files(str(root.joinpath(*route)) for route in listing.images)
         rows = make_rows(ids, list(map(route_name, listing.images)), [None] * len(ids), "unlabelled", **locators)
         skipped = counted("Pictures in formats that cannot be read", list(map(route_name, listing.unsupported)))
         return Dataset(rows, read_files, notes=skipped + listing.notes)
     labels = set(dataset.rows["label"].drop_null().unique().to_pylist())
-    folders = {label_text(name) or "" for route in listing.images for name in route[:-1]}
     if options.class_level or not labels or not labels <= folders:
         return dataset
-    if classes and not any(map(means_unlabelled, folders)):
-        are_classes = bool(set(map(str.casefold, classes)) & set(map(str.casefold, labels)))
-    else:
-        are_classes = len(labels) > 1 or bool(dataset.rows["label"].null_count)
-    if are_classes and not _contradict(tables, dataset.rows, labels):
+    is_lone = len(labels) == 1 and not dataset.rows["label"].null_count
+    if not (are_other_names or is_lone or _contradict(tables, dataset.rows, labels)):
         return dataset
     note = counted("Subfolders that are not taken for classes", sorted(labels))
     rows = pa.concat_tables(filter(None, [dataset.rows, dataset.validation_rows]))
     rows = rows.set_column(rows.column_names.index("test"), "test", pa.repeat(False, len(rows)))
     return with_entries(Dataset(rows, read_files, notes=note + listing.notes), [None] * len(rows), {})
+
+
+def _has_table_keys(options: ReadOptions) -> bool:
+    return any(getattr(options, key) is not None for key in TABLE_KEYS)
+
+
+def _may_hold_labels(table: Path) -> bool:
+    """Tell whether a table is a workbook, or starts with a word such as label or class."""
+    with table.open("rb") as file:
+        words = re.findall(r"\w\w+", file.read(_HEAD_BYTES).decode("ascii", errors="ignore"))
+    return table.suffix.lower() == ".xlsx" or any(map(LABEL_NAME.match, words))
 
 
 def _contradict(tables: Sequence[Path], rows: pa.Table, folders: set[str]) -> bool:

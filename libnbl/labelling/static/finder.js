@@ -5,7 +5,8 @@ import { $, element } from "./dom.js";
 const MOST_MATCHES = 8;
 
 // Calls `onChoose(name, isNew, shouldLabel)`, unless the box is closed with Escape.
-export function findClass(classes, onChoose) {
+// With `isAdding`, what is typed comes first as a new class, so that "car" does not become "cart".
+export function findClass(classes, isAdding, onChoose) {
   let options = [];
   let chosen = 0;
 
@@ -27,11 +28,10 @@ export function findClass(classes, onChoose) {
     const sought = typed.toLowerCase();
     const rank = (name) => (name === typed ? -2 : name.toLowerCase() === sought ? -1 : name.toLowerCase().indexOf(sought));
     const found = classes.filter((name) => name.toLowerCase().includes(sought)).sort((a, b) => rank(a) - rank(b));
-    options = found.slice(0, MOST_MATCHES).map((name) => ({ name, isNew: false }));
+    options = found.slice(0, isAdding && !typed ? 0 : MOST_MATCHES).map((name) => ({ name, isNew: false }));
     if (typed && !classes.includes(typed)) {
-      // "shirt" is likelier a new class than a way to find "T-shirt", so only a name that starts alike goes first.
-      const starting = options.filter(({ name }) => rank(name) <= 0).length;
-      options.splice(starting, 0, { name: typed, isNew: true });
+      const isKnown = options.some(({ name }) => rank(name) < 0);
+      options.splice(isAdding && !isKnown ? 0 : options.length, 0, { name: typed, isNew: true });
     }
     chosen = 0;
     draw();

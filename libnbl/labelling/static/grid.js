@@ -15,6 +15,21 @@ function caption(question) {
   return guess === null ? "" : `${guess}?`;
 }
 
+// Suspect labels come first, and then the guesses, the commonest first. Guesses that occur once share a group.
+function grouped(questions) {
+  const fresh = questions.filter((question) => !question.is_suspect);
+  const byGuess = [...Map.groupBy(fresh.filter(({ guess }) => guess !== null), ({ guess }) => guess)]
+    .map(([title, members]) => ({ title, questions: members }))
+    .sort((a, b) => b.questions.length - a.questions.length);
+  const lone = byGuess.filter((group) => group.questions.length === 1);
+  return [
+    { title: "Are these labels right?", questions: questions.filter((each) => each.is_suspect), kind: "suspects" },
+    ...byGuess.filter((group) => !lone.includes(group)),
+    ...(lone.length > 1 ? [{ title: "Various", questions: lone.flatMap((group) => group.questions), kind: "various" }] : lone),
+    { title: "No guesses yet: give each image its class", questions: fresh.filter(({ guess }) => guess === null) },
+  ].filter((group) => group.questions.length);
+}
+
 export class Grid {
   questions = [];
   selected = [];
@@ -45,10 +60,7 @@ export class Grid {
   }
 
   show(questions) {
-    const byGuess = Map.groupBy(questions, (question) => (question.is_suspect ? true : question.guess));
-    this.#groups = [...byGuess].map(([guess, members]) => ({ guess, questions: members }));
-    const size = (group) => (group.guess === true ? Infinity : group.questions.length);
-    this.#groups.sort((a, b) => size(b) - size(a));
+    this.#groups = grouped(questions);
     this.questions = this.#groups.flatMap((group) => group.questions);
     this.#tiles = new Map(this.questions.map((question) => [question, this.#tile(question)]));
     $("groups").replaceChildren(...this.#groups.map((group) => this.#section(group)));
@@ -72,12 +84,11 @@ export class Grid {
   }
 
   #section(group) {
-    const isSuspects = group.guess === true;
-    const title = isSuspects ? "Are these labels right?" : (group.guess ?? "No guesses yet: give each image its class");
+    const { title, kind = "" } = group;
     group.button = element("button", { onclick: () => this.onConfirm(this.#confirmableIn(group)) });
     group.section = element(
       "section",
-      { className: isSuspects ? "suspects" : "" },
+      { className: kind },
       element("h2", {}, element("span", { className: "name", title }, title), group.button),
       element("div", { className: "tiles" }, ...group.questions.map((question) => this.#tiles.get(question))),
     );
@@ -93,9 +104,8 @@ export class Grid {
     for (const group of this.#groups) {
       const left = this.#confirmableIn(group).length;
       group.section.classList.toggle("current", group.questions.includes(this.focus));
-      const verb = group.guess === true ? "Keep" : group.questions.length > 1 ? "Confirm" : "✓";
-      Object.assign(group.button, { hidden: !left, textContent: verb === "✓" ? verb : `${verb} ${left}` });
-      group.button.ariaLabel = `Confirm ${left}`;
+      const verb = group.kind === "suspects" ? "Keep" : "Confirm";
+      Object.assign(group.button, { hidden: !left, textContent: left > 1 ? `${verb} ${left}` : verb });
     }
     const done = this.questions.filter((question) => !isOpen(question)).length;
     $("batch-count").textContent = this.questions.length ? `${done} of ${this.questions.length} in this batch` : "";

@@ -80,7 +80,7 @@ async function loadBatchIfDone() {
 }
 
 // Shows and saves changes, each of which is a row with its old and its new answer.
-function apply(changes, onFailure) {
+function apply(changes, onFailure, newClass = null) {
   const show = (side) => {
     for (const change of changes) {
       const question = grid.questions.find(({ row }) => row === change.row);
@@ -93,15 +93,14 @@ function apply(changes, onFailure) {
   rememberSteps();
   inTurn(async () => {
     try {
-      await sync({ changes });
+      await sync({ changes, add_class: newClass });
     } catch (error) {
       show("old");
       onFailure();
       rememberSteps();
       grid.draw();
       $("saved").textContent = "Not saved";
-      notify("That was not saved, and has been taken back.", true);
-      throw error;
+      return notify(`Not saved, and taken back: ${error.message}.`, true);
     } finally {
       unsaved -= 1;
     }
@@ -116,8 +115,9 @@ function rememberSteps() {
 }
 
 // Gives each question the label that `labelOf` returns. An empty label skips it, which leaves a suspect as it is.
-function answer(questions, labelOf, summary) {
-  if (!questions.length || isLoading || performance.now() < shownAt + MS_TO_SEE_A_BATCH) return;
+// Returns whether the answer was taken.
+function answer(questions, labelOf, summary, newClass = null) {
+  if (!questions.length || isLoading || performance.now() < shownAt + MS_TO_SEE_A_BATCH) return false;
   const changes = questions.map((question) => {
     const name = labelOf(question) || (question.is_suspect ? question.answer.label : "");
     const state = question.is_suspect ? "checked" : name ? "labelled" : "skipped";
@@ -125,9 +125,10 @@ function answer(questions, labelOf, summary) {
   });
   const step = { changes, questions: grid.questions };
   undoSteps.push(step);
-  apply(changes, () => undoSteps.includes(step) && undoSteps.splice(undoSteps.indexOf(step), 1));
+  apply(changes, () => undoSteps.includes(step) && undoSteps.splice(undoSteps.indexOf(step), 1), newClass);
   notify(`${summary}: ${questions.length} ${questions.length > 1 ? "images" : "image"}`);
   grid.advance();
+  return true;
 }
 
 function label(name) {
@@ -156,18 +157,10 @@ function undo() {
   notify("Undone");
 }
 
-function addOrFindClass() {
-  findClass(classes, (name, isNew, shouldLabel) => {
-    if (!isNew) return shouldLabel && label(name);
-    const questions = grid.selected;
-    inTurn(async () => {
-      try {
-        await sync({ add_class: name });
-      } catch (error) {
-        return notify(error.message, true);
-      }
-      if (shouldLabel) answer(questions, () => name, name);
-    });
+function chooseClass(isAdding) {
+  findClass(classes, isAdding, (name, isNew, shouldLabel) => {
+    if (shouldLabel && answer(grid.selected, () => name, name, isNew ? name : null)) return;
+    if (isNew) inTurn(() => sync({ add_class: name }).catch((error) => notify(error.message, true)));
   });
 }
 
@@ -180,6 +173,8 @@ function resize(step) {
 
 const skip = () => answer(grid.selected, () => "", "Skipped");
 const enlarge = () => grid.enlarge(!grid.isEnlarged);
+const add = () => chooseClass(true);
+const find = () => chooseClass(false);
 const help = () => $("guide").showModal();
 const COMMANDS = new Map([
   ["enter", confirmInView],
@@ -187,8 +182,8 @@ const COMMANDS = new Map([
   ["escape", () => grid.enlarge(false)],
   ["s", skip],
   ["z", undo],
-  ["n", addOrFindClass],
-  ["/", addOrFindClass],
+  ["n", add],
+  ["/", find],
   ["?", help],
   ["+", () => resize(1)],
   ["=", () => resize(1)],
@@ -210,7 +205,7 @@ document.addEventListener("keydown", (event) => {
 // A click must not give a button the focus, or Enter would press it again.
 document.addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
 addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
-Object.entries({ confirm: confirmInView, enlarge, large: enlarge, skip, undo, help, find: addOrFindClass }).forEach(
+Object.entries({ confirm: confirmInView, enlarge, large: enlarge, skip, undo, help, add, find }).forEach(
   ([id, action]) => ($(id).onclick = action),
 );
 $("guide").onclick = (event) => event.target === $("guide") && $("guide").close();

@@ -31,7 +31,8 @@ export function showStatus(status) {
   } else if (status.random_needed) {
     show("error", "No error estimate yet", `It takes about ${4 * status.random_needed} more labels`);
   } else {
-    show("error", "No error estimate yet", withheld ?? "It comes with the next batch, once there are two classes");
+    const wait = status.is_estimating ? "Working it out…" : "It comes with the next batch, given two classes";
+    show("error", "No error estimate yet", withheld ?? wait);
   }
   const verdict = { true: "More labels are still helping", false: "More labels now gain little" }[isHelping];
   const outlook = doubled && `Twice as many: about ${percent(doubled.value)} % (${range(doubled)})`;
