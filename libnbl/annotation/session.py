@@ -21,6 +21,8 @@ from libnbl.engine.picking import LEAST_RANDOM_ROWS
 from libnbl.errors import InputError, first_line
 
 BATCH_ROWS, _SUSPECTS_PER_BATCH = 24, 4
+# The estimate waits this long, so that it does not slow the pictures of a new batch.
+_SECONDS_FOR_PICTURES = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -231,7 +233,7 @@ class Session:
 
     def _estimate(self) -> None:
         assessed: tuple[Sample | None, dict[int, str]] = None, {}
-        while self._assess.wait() and not self._stop.is_set():
+        while self._assess.wait() and not self._stop.wait(_SECONDS_FOR_PICTURES):
             self._assess.clear()
             try:
                 sample, answers = self._sample, self.collection.answers()

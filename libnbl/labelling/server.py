@@ -18,6 +18,7 @@ _USUAL_PORT = 8750
 def serve(images: str, port: int | None, **options: Any) -> None:
     """The `options` are those of `labelling_session`."""
     with _listen(port) as listener, labelling_session(images, **options) as session:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each reply would wait 40 ms for an ACK.
         port, secret = listener.getsockname()[1], secrets.token_urlsafe(16)
         app = make_app(session, secret, port)
         config = uvicorn.Config(app, log_level="warning", proxy_headers=False, ws="none", lifespan="off")
