@@ -17,9 +17,11 @@ if TYPE_CHECKING:
         LogisticRegression,
         LogisticRegressionCV,
         NaiveBayes,
+        NamedAuto,
         NearestMean,
         SemiSupervised,
         ShrinkageLDA,
+        ZeroShot,
     )
     from libnbl.results.probe import Probe
     from libnbl.results.results import Results
@@ -34,6 +36,7 @@ __all__ = [
     "LogisticRegression",
     "LogisticRegressionCV",
     "NaiveBayes",
+    "NamedAuto",
     "NearestMean",
     "Plan",
     "Probe",
@@ -41,6 +44,7 @@ __all__ = [
     "SemiSupervised",
     "ShrinkageLDA",
     "Study",
+    "ZeroShot",
     "learning_curve",
     "load",
     "plan",

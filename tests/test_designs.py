@@ -104,7 +104,7 @@ def evaluation_of(tmp_path, evaluation="holdout", **parts):
     return assemble(feature_set.features, feature_set.data.design, True, Allocation())
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", [name for name, kind in HEADS.items() if not kind.knows_classes])
 def test_m_labels_means_m_labels(name, digits, weights, tmp_path):
     X, y, X_test, y_test = digits
     evaluation = evaluation_of(tmp_path, train=(X[:300], y[:300]), test=(X_test, y_test))

@@ -21,7 +21,7 @@ GOOD = 'datasets = ["digits"]\nbackbones = ["pixels"]\n'
         (GOOD + "sizes = [20]\nshots = [2]", [], "sizes or shots"),
         (GOOD + "sizes = []", [], "at least 1 item"),
         (GOOD + "sizes = [5000]", [], "digits: size 5000 is more than the 1438 training rows"),
-        (GOOD + 'sampling = "random"', [], "'stratified' or 'uniform'"),
+        (GOOD + 'sampling = "random"', [], "'stratified', 'uniform' or 'active'"),
         (GOOD + 'heads = ["lr", { name = "lr", C = 2 }]', [], "2 heads are called 'lr'"),
         (GOOD + 'heads = ["nbb"]', [], "unknown head 'nbb'; did you mean nb"),
         (GOOD + 'heads = [{ name = "lr", c = 2 }]', [], "unknown parameter of lr 'c'"),

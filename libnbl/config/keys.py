@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from libnbl.analysis.metric import Metric
 from libnbl.backbones import BackboneSpec, Precision
 from libnbl.backbones.backbone import PreprocessingName
+from libnbl.backbones.text import in_words
 from libnbl.curves.subsets import Sampling
 from libnbl.datasets import full_name
 from libnbl.datasets.images import ImageOptions
@@ -43,10 +44,21 @@ class Named(Model):
     label: str = Field(default_factory=lambda given: given.get("name", ""), min_length=1)
 
 
+def _as_class_names(given: Any) -> Any:
+    """A list of labels stands for each with its own words. A label that is a number needs no quotes."""
+    if isinstance(given, list | tuple):
+        given = {label: in_words(str(label)) for label in given}
+    return {str(label): words for label, words in given.items()} if isinstance(given, dict) else given
+
+
 class DatasetSpec(Named, ReadOptions, ImageOptions):
     sizes: Counts | None = None
     group_pattern: str | None = Field(None, max_length=1000)
     find_copies: bool | None = None
+    class_names: Annotated[dict[str, str], BeforeValidator(_as_class_names)] | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.label))
 
     def located(self, base: Path, images_base: Path) -> "DatasetSpec":
         """Make the paths absolute. If `images` is not found from its base, it is looked for beside the table."""

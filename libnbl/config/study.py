@@ -38,6 +38,8 @@ class Study(StudyKeys):
         The number of subsets drawn at each size.
     shortlist : int, optional
         How many backbones get the full study on each dataset. The others are dropped after a sample of the images.
+    sampling : "stratified", "uniform" or "active", default="stratified"
+        How the subsets are drawn. "active" takes the labels that `nbl suggest` would have asked for.
     metric : "auto", "error" or "balanced_error", default="auto"
         What ranks, chooses and is forecast. "auto" takes the balanced error when the classes are very unequal.
     name : str, optional
@@ -109,7 +111,7 @@ class Study(StudyKeys):
             )
         if self.sizes and self.shots:
             raise InputError("give sizes or shots, not both")
-        if self.bounds and (self.sampling == "stratified" or self.evaluation == "cross-validation" or self.shots):
+        if self.bounds and (self.sampling != "uniform" or self.evaluation == "cross-validation" or self.shots):
             raise InputError(
                 "the bounds need uniform sampling by sizes, and a held-out test set; leave those to their defaults"
             )
@@ -152,6 +154,11 @@ class Study(StudyKeys):
     def uses_pool(self) -> bool:
         """Whether any head learns from unlabelled rows."""
         return any(self.make_head(head).uses_pool for head in self.heads)
+
+    @property
+    def uses_names(self) -> bool:
+        """Whether a head, or the choice of labels, has a use for class names."""
+        return self.sampling == "active" or any(self.make_head(head).uses_names for head in self.heads)
 
     def profile_for(self, class_count: int) -> Profile | None:
         """Find the profile whose class count is nearest."""

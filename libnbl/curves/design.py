@@ -1,14 +1,14 @@
 """Which rows each point of a curve is fitted on and scored on: one held-out set, or repeated cross-validation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count, takewhile
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from libnbl.arrays import Array, Flags, Integers
+from libnbl.arrays import Array, Flags, Floats, Integers
 from libnbl.curves.subsets import Sampler, Sampling
 from libnbl.curves.targets import Target
 from libnbl.errors import InputError
@@ -62,6 +62,9 @@ class Design:
         the rows at hand.
     """
 
+    # Why its curves cannot be extended to more labels, if so, as a clause.
+    no_forecast: ClassVar[str | None] = None
+
     def __init__(
         self,
         target: Target,
@@ -84,7 +87,7 @@ class Design:
         self.whole_units = self.units if whole_units is None else np.unique(whole_units, return_inverse=True)[1]
         self.ids = rows if ids is None else ids
         self.is_random = np.ones(len(target.codes), bool) if is_random is None else is_random
-        self.sampler = target.sampler(sampling, shots is not None)
+        self.sampler = self._sampler(sampling, shots is not None)
         self.is_cross_validated = not len(self.test)
         self.scored = self._rows_to_cross_validate() if self.is_cross_validated else self.test
         self._folds: dict[int, list[Fold]] = {}
@@ -111,6 +114,10 @@ class Design:
     def trials(self, m: int, seed: int) -> list[Trial]:
         """List the fits behind one point of a curve: one for each fold."""
         return [Trial(fold.train[fold.sampler.subset(m, seed)], fold.test) for fold in self.folds(seed)]
+
+    def trials_on(self, features: Floats) -> Callable[[int, int], list[Trial]]:
+        """Give the function that lists the trials of a size and seed, for a rule that may look at the features."""
+        return self.trials
 
     def folds(self, seed: int) -> list[Fold]:
         if not self.is_cross_validated:
@@ -164,6 +171,9 @@ class Design:
     @cached_property
     def _fingerprints(self) -> Array:
         return np.column_stack([self.ids[self.labelled], self.target.digests()])
+
+    def _sampler(self, sampling: Sampling, equal_classes: bool) -> Sampler:
+        return self.target.sampler(sampling, equal_classes)
 
     def _rows_to_cross_validate(self) -> Integers:
         units = self.units[self.train]

@@ -9,7 +9,7 @@ import numpy as np
 from libnbl.arrays import Integers
 from libnbl.blocks.rows import Matrix, Rows
 from libnbl.blocks.team import Team
-from libnbl.curves.design import FOLDS, Design
+from libnbl.curves.design import FOLDS, Design, Trial
 from libnbl.curves.familiarity import HeldOutFamiliarity
 from libnbl.curves.fitting import Outcome, fit_and_score
 from libnbl.heads.head import Head
@@ -52,10 +52,10 @@ class Evaluation:
         """What the labelled rows look like, which is the same for every head."""
         return HeldOutFamiliarity(self.design, self.features)
 
-    def score(self, head: Head, m: int, seed: int) -> tuple[Outcome, Head]:
+    def score(self, head: Head, m: int, seed: int, trials: list[Trial] | None = None) -> tuple[Outcome, Head]:
         """Compute one point of a curve. Returns its metrics and the head as fitted in the last fold."""
         pools = [self.pool_for(head, fold.train) for fold in self.design.folds(seed)]
-        return fit_and_score(head, self.features, self.design.target, self.design.trials(m, seed), pools)
+        return fit_and_score(head, self.features, self.design.target, trials or self.design.trials(m, seed), pools)
 
     def fit_on(self, head: Head, rows: Integers) -> Head:
         """Fit the head on any of the labelled rows, the test rows too. All such fits share one pool."""

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array, check_X_y
 
 from libnbl.arrays import Array, Flags
+from libnbl.curves.active_design import DESIGNS
 from libnbl.curves.design import Design
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import NO_BACKBONE, RESULT_SCHEMA, Outcome, failed
@@ -47,7 +48,8 @@ def learning_curve(
 ) -> pa.Table:
     """Fit every head at every size and seed, and return a row of test metrics for each fit.
 
-    The subsets depend on `y` and not on `X`, so curves for two backbones' features of the same rows are paired.
+    Unless the sampling is active, the subsets depend on `y` and not on `X`, so curves for two backbones' features of
+    the same rows are paired.
 
     Parameters
     ----------
@@ -63,8 +65,9 @@ def learning_curve(
         The numbers of labels, in all or per class. The default runs from one label per class to all rows.
     seeds : int, default=5
         The number of subsets drawn at each size.
-    sampling : "stratified" or "uniform", default="stratified"
-        Whether subsets are nested and keep the classes in proportion, or are drawn afresh at each size.
+    sampling : "stratified", "uniform" or "active", default="stratified"
+        Whether subsets are nested and keep the classes in proportion, are drawn afresh at each size, or are the rows
+        that `nbl suggest` would have asked for.
     unlabelled : array-like of shape (rows, features), optional
         A head that learns from a pool gets these rows and those of `X`, less any copy of a test row.
     lengths, test_lengths : array-like of int, optional
@@ -122,15 +125,20 @@ def learning_curve(
     # Equal rows are one unit, which keeps copies of test rows out of the pool.
     units = np.array([digest_bytes(row.tobytes()) for row in features], "S") if with_pool else None
     counts = (len(train), len(test), 0, len(pool))
-    design = Design(target, counts, units, sampling=sampling, sizes=sizes, shots=shots, seeds=seeds)
+    design = DESIGNS.get(sampling, Design)(
+        target, counts, units, sampling=sampling, sizes=sizes, shots=shots, seeds=seeds
+    )
     evaluation = Evaluation(design, np.ascontiguousarray(features), with_pool=with_pool)
 
+    trials = design.trials_on(evaluation.features)
     outcomes: dict[tuple[str, int, int], Outcome] = {}
     for seed, m, (name, head) in product(range(seeds), design.sizes, models.items()):
         # All rows are the same subset for every seed.
         repeats = seed > 0 and m == design.sampler.size and head is heads[name]
         try:
-            outcomes[name, m, seed] = outcomes[name, m, 0] if repeats else evaluation.score(head, m, seed)[0]
+            outcomes[name, m, seed] = (
+                outcomes[name, m, 0] if repeats else evaluation.score(head, m, seed, trials(m, seed))[0]
+            )
         except Exception as error:
             _log.debug("%s failed with m = %d and seed %d", name, m, seed, exc_info=True)
             outcomes[name, m, seed] = failed(error)

@@ -10,7 +10,7 @@ from libnbl.arrays import Array, Flags, Integers
 from libnbl.errors import InputError, some, unknown_name
 from libnbl.solvers.chains import run_lengths
 
-Sampling = Literal["stratified", "uniform"]
+Sampling = Literal["stratified", "uniform", "active"]
 # CIFAR-100 at m = 300 accepts one draw in 200, and fails this many times with probability 1e-11.
 _MOST_DRAWS = 5000
 
@@ -109,6 +109,18 @@ class Sampler:
             f"{_MOST_DRAWS} uniform draws of {m} rows each missed one of the {len(self.classes)} classes; "
             "ask for a larger size, or for stratified sampling"
         )
+
+
+class PlainSampler(Sampler):
+    """The first m rows of one seeded order that ignores the classes, as someone with no labels would draw them."""
+
+    def subset(self, m: int, seed: int) -> Integers:
+        self.check(m, seed)
+        return np.sort(np.argpartition(self.draws(seed), m - 1)[:m])
+
+    def check(self, m: int, seed: int) -> None:
+        if not isinstance(m, int | np.integer) or not 1 <= m <= self.size:
+            raise InputError(f"size {m!r} must be a whole number of labels, from 1 to the {self.size} for training")
 
 
 class SequenceSampler(Sampler):

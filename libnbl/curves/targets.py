@@ -20,6 +20,7 @@ from libnbl.datasets.tags import write_tags, written_tags
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_bytes, digest_values
 from libnbl.heads.head import Head
+from libnbl.heads.one_class import OneClass
 from libnbl.heads.pool import Pool
 from libnbl.heads.tag_labels import rarest_tags, varying
 from libnbl.solvers.chains import run_lengths
@@ -110,6 +111,8 @@ class Target:
 
     def fit(self, head: Head, features: Floats, rows: Integers, pool: Pool | None = None) -> Head:
         """Fit a copy of the head on these rows. The copy takes unscaled features."""
+        if not head.knows_classes and not np.ptp(self.codes[rows]):
+            return OneClass(int(self.codes[rows[0]]))
         copy = head.for_classes(self.classes)
         return copy.fit_rows(features, self.codes, rows, pool=pool, lengths=self.lengths(rows))
 

@@ -1,15 +1,17 @@
 """A dataset made ready for a study: cleared of rows that cannot be used, split, and put in a fixed order."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from libnbl.arrays import Integers
 from libnbl.config.keys import DatasetSpec
 from libnbl.config.study import Study
+from libnbl.curves.active_design import DESIGNS
 from libnbl.curves.design import FOLDS, ROLES, Design
 from libnbl.curves.targets import TARGETS, Target
 from libnbl.datasets import Dataset
@@ -20,6 +22,7 @@ from libnbl.engine.copies import CopySearch
 from libnbl.engine.groups import copy_numbers, with_units
 from libnbl.engine.picking import BY_MODEL, with_enough_random_rows, with_random_test_rows, with_sample_of_pool
 from libnbl.engine.survey import Survey
+from libnbl.engine.work import Work
 from libnbl.errors import InputError, NoLabels, some
 
 _MOST_NAMES_LISTED = 200
@@ -72,6 +75,10 @@ class PreparedDataset(DatasetRows):
     def classes(self) -> list[str]:
         return list(map(str, self.design.target.classes))
 
+    def kinds_of_work(self, usual: Sequence[type[Work]]) -> Sequence[type[Work]]:
+        """List the kinds of work on each of its feature sets, given those that the study asks for."""
+        return usual
+
 
 def prepare(
     spec: DatasetSpec,
@@ -87,7 +94,7 @@ def prepare(
         raise NoLabels("no row has a label")
     kind = TARGETS[source.target]
     validation = source.rows[:0] if source.validation_rows is None else source.validation_rows
-    rows = pa.concat_tables([_with_roles(source.rows), _with_roles(validation, "validation")])
+    rows = pa.concat_tables([with_roles(source.rows), with_roles(validation, "validation")])
     rows = rows.set_column(rows.column_names.index("label"), "label", kind.as_written(rows["label"]))
     rows = with_units(rows, spec.group_pattern, search.links if search else survey.links, notes)
     if kind.has_independent_rows:
@@ -115,7 +122,7 @@ def prepare(
     if not (study.uses_pool and kind.is_single_label):
         rows = with_sample_of_pool(rows, unreadable, notes)
     # After the split, so that it is the same before and after these are found.
-    rows = _without_unreadable(rows, unreadable, study.skip_unreadable, notes)
+    rows = without_unreadable(rows, unreadable, study.skip_unreadable, notes)
 
     rows = rows.sort_by([("id", "ascending"), ("label", "ascending")])
     train, test, validation, pool = (rows.filter(pc.field("role") == role) for role in ROLES)
@@ -130,10 +137,10 @@ def prepare(
         _apart_from(pool, train if in_folds else test, notes),
     ]
     rows = pa.concat_tables(parts)
-    ids = np.frombuffer(bytes.fromhex("".join(rows["id"].to_pylist())), "<u8").reshape(-1, 2)
+    ids = content_ids(rows)
     target = kind(rows["label"].drop_null().to_pylist(), len(train), ids[:, 0])
     sizes, profile = spec.sizes or study.sizes, study.profile_for(len(target.classes))
-    design = Design(
+    design = DESIGNS[study.sampling](
         target,
         list(map(len, parts)),
         _design_units(rows, test).to_numpy().astype("S"),
@@ -151,11 +158,18 @@ def prepare(
     for part, members in (("training", design.train), ("test", design.scored)):
         if absent := [repr(target.classes[code]) for code in np.flatnonzero(target.counts(members) == 0)]:
             notes.append(f"{target.noun.capitalize()} with no {part} rows: {some(absent)}.")
+    if strays := sorted((spec.class_names or {}).keys() - set(target.classes)):
+        notes.append(f"Entries of class_names that are no row's label, and so are not used: {some(strays)}.")
     profile_name, has_own_split = profile.name if profile else None, not is_given and not in_folds
     return PreparedDataset(spec, survey, rows, design, profile_name, has_own_split, notes, is_provisional, withheld)
 
 
-def _with_roles(rows: pa.Table, usual_role: str = "train") -> pa.Table:
+def content_ids(rows: pa.Table) -> Integers:
+    """Give each row's id as two 64-bit words."""
+    return np.frombuffer(bytes.fromhex("".join(rows["id"].to_pylist())), "<u8").reshape(-1, 2)
+
+
+def with_roles(rows: pa.Table, usual_role: str = "train") -> pa.Table:
     roles = pc.if_else(rows["label"].is_null(), "pool", pc.if_else(rows["test"], "test", usual_role))
     return rows.drop_columns("test").append_column("role", roles)
 
@@ -206,7 +220,7 @@ def _with_own_split(
     )
 
 
-def _without_unreadable(rows: pa.Table, causes: Mapping[str, str], skip: bool, notes: list[str]) -> pa.Table:
+def without_unreadable(rows: pa.Table, causes: Mapping[str, str], skip: bool, notes: list[str]) -> pa.Table:
     is_unreadable = pc.is_in(rows["pixels_id"], pa.array(causes, pa.string()))
     found = [f"{row['name']} ({causes[row['pixels_id']]})" for row in rows.filter(is_unreadable).to_pylist()]
     if found and not skip:

@@ -8,12 +8,14 @@ from libnbl.cache.shelf import Shelf
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.hashing import digest_values
 from libnbl.heads.head import Head
+from libnbl.heads.names import ClassVectors
 
 
 @dataclass(frozen=True)
 class FeatureSet:
     """`label` names the backbone in the results. `provenance` has what `study.json` says of the extraction, and
     `recipe` what a saved head needs to compute the same features again. Ready features have neither.
+    `class_vectors` has the vector of each class's name, if the backbone has a text tower and the study a use for it.
     """
 
     data: PreparedDataset
@@ -23,6 +25,7 @@ class FeatureSet:
     cache: Shelf
     provenance: dict[str, Any] = field(default_factory=dict)
     recipe: dict[str, Any] | None = None
+    class_vectors: ClassVectors | None = None
 
     @property
     def names(self) -> dict[str, Any]:

@@ -205,4 +205,5 @@ def _dataset_record(data: PreparedDataset, metric: Metric, metric_reason: str) -
         rendering=data.rendering,
         metric=metric,
         metric_reason=metric_reason,
+        no_forecast=design.no_forecast,
     )

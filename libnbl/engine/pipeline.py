@@ -251,7 +251,8 @@ class Pipeline:
 
         slots = (await self.executor.capacity()).slots(False)
         run = partial(run_or_bisect, self.executor, shared, costs, finish)
-        await _gather(map(run, batches(agenda.to_run(), costs, slots)))
+        for stage in agenda.stages():
+            await _gather(map(run, batches(stage, costs, slots)))
 
 
 def assemble(features: Features, design: Design, with_pool: bool, allocation: Allocation) -> Evaluation:

@@ -15,13 +15,15 @@ from libnbl.cache.features import known_unreadable
 from libnbl.cache.shelf import Shelf
 from libnbl.config.placement import Placement
 from libnbl.config.study import Study
-from libnbl.datasets import holds_images, missing_downloads, open_dataset
+from libnbl.datasets import holds_images, missing_downloads
 from libnbl.datasets.dataset import Dataset
 from libnbl.datasets.images import Rendering
 from libnbl.downloads import ManualFile, Unavailable
+from libnbl.engine.class_names import lack_of_names, serves, vectors_by_output
 from libnbl.engine.copies import CopySearch
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.feature_set import FeatureSet
+from libnbl.engine.names_only import open_named, prepare_named_pool
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing
 from libnbl.engine.shortlist import Shortlist
@@ -32,6 +34,7 @@ from libnbl.engine.work import Agenda, Work
 from libnbl.errors import InputError
 from libnbl.files import RECORD
 from libnbl.heads.head import Head
+from libnbl.heads.names import ClassVectors
 from libnbl.results.folder import ADVICE, REPORT, OutputFolder
 from libnbl.results.record import DroppedBackbone, Record
 
@@ -46,6 +49,8 @@ class Job:
     dataset: str
     extraction: Extraction | None
     agendas: list[tuple[FeatureSet, Agenda]] = field(default_factory=list)
+    # For each of the backbone's outputs.
+    class_vectors: Sequence[ClassVectors | None] = (None,)
 
     @property
     def images_left(self) -> int:
@@ -167,19 +172,24 @@ class Plan:
     def list_work(self, job: Job) -> None:
         """List the job's feature sets and their work. That must be done again once its images are extracted."""
         data, job.agendas = self.datasets[job.dataset], []
-        for label, features, provenance, recipe in job.extraction.outputs() if job.extraction else [ready_output(data)]:
+        outputs = job.extraction.outputs() if job.extraction else [ready_output(data)]
+        for (label, features, provenance, recipe), vectors in zip(outputs, job.class_vectors, strict=True):
             with _naming(job.dataset):
                 backbone = job.extraction.spec.label if job.extraction else label
-                heads = dict(self._heads(data, backbone, features.width or _USUAL_WIDTH))
-                feature_set = FeatureSet(data, label, features, heads, self.cache, provenance, recipe)
-                work = [each for kind in self.kinds for each in kind.for_features(feature_set)]
+                heads = dict(self._heads(data, backbone, features.width or _USUAL_WIDTH, vectors))
+                feature_set = FeatureSet(data, label, features, heads, self.cache, provenance, recipe, vectors)
+                work = [each for kind in data.kinds_of_work(self.kinds) for each in kind.for_features(feature_set)]
             job.agendas.append((feature_set, Agenda(work)))
 
-    def _heads(self, data: PreparedDataset, backbone: str, width: int) -> Iterator[tuple[str, Head]]:
+    def _heads(
+        self, data: PreparedDataset, backbone: str, width: int, vectors: ClassVectors | None
+    ) -> Iterator[tuple[str, Head]]:
         """Build the heads for a feature set. One that cannot serve it is refused, unless it is only a default."""
         names, (metric, _) = (data.spec.label, *filter(None, [data.profile])), self.metrics[data.spec.label]
         for spec in self.study.heads:
             head = self.study.make_head(spec, backbone=backbone, datasets=names, metric=metric)
+            if not serves(head := head.with_names(vectors) if vectors else head, vectors, data):
+                continue
             try:
                 data.design.target.check_head(spec.label, head)
                 head.check_size(len(data.design.labelled), width, len(data.classes))
@@ -196,7 +206,11 @@ class Plan:
         (spec,) = (spec for spec in self.study.datasets if spec.label == label)
         with _naming(label):
             sides, search = earlier_sides(self.folder, label), self.copy_searches.get(label)
-            self.datasets[label] = prepare(spec, surveyed, self.study, sides, known_unreadable(self.cache), search)
+            unreadable, rows = known_unreadable(self.cache), surveyed.source.rows
+            if spec.class_names and rows["label"].null_count == len(rows):
+                self.datasets[label] = prepare_named_pool(spec, surveyed, self.study, unreadable)
+            else:
+                self.datasets[label] = prepare(spec, surveyed, self.study, sides, unreadable, search)
         metric, reason = self.metrics[label] = choose_metric(self.study.metric, self.datasets[label].design)
         self.datasets[label].notes.append(f"The metric is the {METRIC_NAMES[metric]}, because {reason}.")
 
@@ -213,7 +227,7 @@ def make_plan(
         tables = ["rows", "predictions", *(table for kind in kinds for table in kind.tables)]
         plan.folder.check([RECORD, REPORT, ADVICE, SPLITS, *(f"{table}.parquet" for table in tables)])
     # Resolving a backbone imports torch, so bad data is refused before it.
-    opened = {spec.label: open_dataset(spec.name, spec) for spec in study.datasets if not missing_downloads(spec.name)}
+    opened = {spec.label: open_named(spec) for spec in study.datasets if not missing_downloads(spec.name)}
     backbones = {spec.label: resolve_backbone(spec, study.preprocessing) for spec in study.backbones}
     for label, backbone in backbones.items():
         if backbone.needs_download and type(backbone.source) is ManualFile:
@@ -235,11 +249,12 @@ def make_plan(
                     resolved[name] = resolve_backbone(settled, name)
                 build = partial(Extraction, data, settled, name, resolved[name], study.precision)
                 plan.jobs.append(Job(label, reusing(build, plan.cache, labelling_cache())))
+    _read_class_names(plan, progress)
     for label in plan.datasets:
         rivals = {
             job.extraction.spec.label: job.extraction for job in plan.jobs if job.extraction and job.dataset == label
         }
-        if study.shortlist and study.shortlist < len(rivals):
+        if study.shortlist and study.shortlist < len(rivals) and plan.datasets[label].design.sizes:
             plan.shortlists[label] = Shortlist(rivals, study.shortlist, plan.cache)
             plan.read_shortlist(label)
     for job in plan.jobs:
@@ -268,7 +283,7 @@ def _survey_datasets(plan: Plan, opened: dict[str, Dataset], progress: Progress,
                 plan.to_download[spec.label] = "; ".join(file.instructions() for file in downloads)
                 continue
             progress.say(f"Downloading {spec.label}")
-        source = opened.pop(spec.label) if spec.label in opened else open_dataset(spec.name, spec)
+        source = opened.pop(spec.label) if spec.label in opened else open_named(spec)
         with _naming(spec.label):
             surveyed = survey(source, spec, renderings.get(spec.label, of_moved))
         if surveyed.has_long_images and plan.study.preprocessing == "auto":
@@ -278,6 +293,27 @@ def _survey_datasets(plan: Plan, opened: dict[str, Dataset], progress: Progress,
         if search := CopySearch.of(spec, surveyed, plan.cache, with_pool=plan.study.uses_pool):
             plan.copy_searches[spec.label] = search
         plan.prepare_dataset(spec.label, surveyed)
+
+
+def _read_class_names(plan: Plan, progress: Progress) -> None:
+    """Give each job its class vectors, and drop the jobs on which no head could run without them."""
+    heads = {spec.label: plan.study.make_head(spec) for spec in plan.study.heads}
+    for label, data in plan.datasets.items():
+        jobs, causes = [job for job in plan.jobs if job.dataset == label], []
+        for job in jobs:
+            if job.extraction:
+                backbone = job.extraction.backbone
+                job.class_vectors = [None] * len(backbone.outputs)
+                try:
+                    job.class_vectors = vectors_by_output(backbone, data, plan.study, plan.cache)
+                except InputError as error:
+                    causes.append(f"{job.extraction.spec.label} does without class names, because {error}.")
+                    progress.say(causes[-1])
+        needy = [name for name, head in heads.items() if not serves(head, None, data)]
+        if jobs and needy and not any(vectors for job in jobs for vectors in job.class_vectors):
+            raise InputError(f"{label}: {lack_of_names(needy, data)}. {' '.join(causes)}".strip(". "))
+        if len(needy) == len(heads):
+            plan.jobs = [job for job in plan.jobs if job.dataset != label or any(job.class_vectors)]
 
 
 def _check_size(plan: Plan, backbones: dict[str, Backbone]) -> None:

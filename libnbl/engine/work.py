@@ -1,7 +1,7 @@
 """A piece of work has a key, a cost and a way to run. The engine needs to know nothing else about it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -42,6 +42,8 @@ class Work(ABC):
     # The name of its Ray tasks, and of its progress bar if it has one.
     name: ClassVar[str]
     activity: ClassVar[str] = ""
+    # On a feature set, work starts once all work of an earlier stage has finished.
+    stage: ClassVar[int] = 0
     # The columns of a stored outcome, and of each output table that it adds rows to.
     schema: ClassVar[pa.Schema]
     tables: ClassVar[dict[str, pa.Schema]] = {}
@@ -60,6 +62,10 @@ class Work(ABC):
     def describe(cls, study: Study) -> dict[str, Any]:
         """Give any entries that this kind adds to `study.json`."""
         return {}
+
+    def after(self, outcomes: Mapping[str, Outcome]) -> "Work":
+        """Return this work with whatever it needs of the earlier stages' outcomes, which are given by key."""
+        return self
 
     @abstractmethod
     def cost(self, design: Any, width: int) -> Cost:
@@ -87,6 +93,12 @@ class Agenda:
 
     def to_run(self) -> list[Work]:
         return list({each.key: each for each in self.unfinished()}.values())
+
+    def stages(self) -> Iterator[list[Work]]:
+        """Yield the work to run, a stage at a time. Each must have its outcomes before the next is asked for."""
+        left = self.to_run()
+        for stage in sorted({each.stage for each in left}):
+            yield [each.after(self.outcomes) for each in left if each.stage == stage]
 
     def rows(self, table: str) -> Iterator[dict[str, Any]]:
         for each in self.work:

@@ -13,6 +13,8 @@ from libnbl.heads.imported import PREFIX, ImportedHead
 from libnbl.heads.logistic import LogisticRegression
 from libnbl.heads.logistic_cv import LogisticRegressionCV
 from libnbl.heads.naive_bayes import NaiveBayes
+from libnbl.heads.named_auto import NamedAuto
+from libnbl.heads.names import ZeroShot
 from libnbl.heads.nearest_mean import NearestMean
 from libnbl.heads.neighbours import KNearestNeighbours
 from libnbl.heads.semi import SemiSupervised
@@ -25,9 +27,11 @@ __all__ = [
     "LogisticRegression",
     "LogisticRegressionCV",
     "NaiveBayes",
+    "NamedAuto",
     "NearestMean",
     "SemiSupervised",
     "ShrinkageLDA",
+    "ZeroShot",
     "make_head",
 ]
 
@@ -39,6 +43,7 @@ HEADS: dict[str, type[Head]] = {
     "lda": ShrinkageLDA,
     "semi": SemiSupervised,
     "auto": Auto,
+    "zero-shot": ZeroShot,
     "knn": KNearestNeighbours,
     "hmm": HMM,
     "crf": CRF,

@@ -1,5 +1,8 @@
 """A blend of the other heads, which is still one linear map."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
@@ -7,6 +10,7 @@ from libnbl.blocks.rows import subset
 from libnbl.heads.calibrated import Member, cross_fitted, each_on_cosine_scale, on_cosine_scale
 from libnbl.heads.calibration import HeldOut
 from libnbl.heads.discriminant import ShrinkageLDA, discriminant_member, tag_discriminant_member
+from libnbl.heads.head import Head
 from libnbl.heads.labels import Labels
 from libnbl.heads.linear import can_hold_scores
 from libnbl.heads.logistic_cv import USUAL_CS, LogisticRegressionCV, logistic_member
@@ -62,8 +66,13 @@ class Auto(SemiSupervised):
 
     depends_on = (ShrinkageLDA, LogisticRegressionCV, NaiveBayes)
     holds_all_scores = False
-    uses_solver = takes_tags = True
+    uses_solver = takes_tags = uses_names = True
     cost = 14.0
+
+    def with_names(self, class_vectors: Mapping[Any, Floats]) -> Head:
+        from libnbl.heads.named_auto import NamedAuto  # A subclass of this one.
+
+        return NamedAuto(class_vectors, class_weight=self.class_weight)
 
     def _member_with(self, pool: Pool, inputs: Floats, labels: Labels, held_out: HeldOut) -> Member:
         def naive_bayes(rows: Integers) -> tuple[Floats, Floats]:

@@ -8,6 +8,7 @@ _DESCRIPTIONS = {
     "lda": "it answers with the class whose average is nearest, allowing for features that vary together",
     "semi": "it starts from each class's average, and refines that with your unlabelled data",
     "auto": "a blend of several simple classifiers, weighted by how well each predicts labels that it has not seen",
+    "zero-shot": "it answers with the class whose name best describes the image, and needs no labels",
     "knn": "it answers with a vote of the most similar labelled examples",
     "hmm": "a hidden Markov model, which also learns which label tends to follow which",
     "crf": "a conditional random field, which is logistic regression that also learns which label follows which",

@@ -30,6 +30,9 @@ class Head(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     uses_pool: ClassVar[bool] = False
     # Whether `fit` and `predict` take the `lengths` of sequences of rows.
     uses_sequences: ClassVar[bool] = False
+    # Whether `with_names` gives another head, and whether the head then knows the classes without any label.
+    uses_names: ClassVar[bool] = False
+    knows_classes: ClassVar[bool] = False
     # Whether it implements `fit_tag_rows`.
     takes_tags: ClassVar[bool] = False
     # Whether most of its time goes to the logistic solver, which a GPU can run.
@@ -71,6 +74,10 @@ class Head(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def scored_as_saved(self) -> "Head":
         """Return a head like this one, whose scores are those of its `scorer` whenever it has one."""
+        return self
+
+    def with_names(self, class_vectors: Mapping[Any, Floats]) -> "Head":
+        """Return a head like this one that also has a vector for each class's name, if it can use those."""
         return self
 
     def for_classes(self, classes: Sequence[Any]) -> "Head":

@@ -86,7 +86,7 @@ class SemiSupervised(CalibratedHead):
         others = features[unlabelled]
         features, labels = self._prepare(features[~unlabelled] if len(others) else features, given, sample_weight)
         if not isinstance(pool, Pool):
-            pool = Pool.of(features, others, others[:0] if pool is None else _in_columns_of(X, features, pool))
+            pool = Pool.of(features, others, others[:0] if pool is None else in_columns_of(X, features, pool))
         elif len(others):
             pool = pool.with_rows(others)
         self.check_size(len(pool.coordinates), features.shape[1], labels.class_count)
@@ -139,7 +139,7 @@ def _split_labels(
     return unlabelled, without_objects(y[~unlabelled]), None if weights is None else weights[~unlabelled]
 
 
-def _in_columns_of(X: Any, features: Floats, pool: Any) -> Floats:
+def in_columns_of(X: Any, features: Floats, pool: Any) -> Floats:
     """Return the rows of `pool` as an array with the columns and type of `features`, which were read from `X`."""
     ours, theirs = (list(getattr(each, "column_names", getattr(each, "columns", []))) for each in (X, pool))
     is_reordered = ours and theirs and ours != theirs

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from libnbl.cache.versions import FITTING_VERSION
 from libnbl.config.study import Study
+from libnbl.engine.active import CURVE_WORK
 from libnbl.engine.final_fit import FinalFit
-from libnbl.engine.fits import Fit
 from libnbl.engine.work import Work
 from libnbl.hashing import digest_values
 from libnbl.papers.bounds import BoundedFit, CheckConsistency
@@ -24,7 +24,7 @@ FIT_METRICS: ExtraMetrics = {"bounds": lambda row: {f"{row['kind']}/{row['name']
 
 def work_for(study: Study) -> list[type[Work]]:
     """List the kinds of work that this study asks for."""
-    kinds: list[type[Work]] = [BoundedFit, CheckConsistency] if study.bounds else [Fit]
+    kinds: list[type[Work]] = [BoundedFit, CheckConsistency] if study.bounds else CURVE_WORK[study.sampling]
     return [*kinds, FinalFit, Diagnose, *[Search] * bool(study.simulation)]
 
 

@@ -7,6 +7,8 @@ from libnbl.report.names import Names
 from libnbl.report.section import Grid, Section
 from libnbl.results.results import Results
 
+_SUBSETS = {"active": "Subsets are the labels that nbl suggest would have asked for with each backbone."}
+
 
 def data_notes(results: Results, names: Names, dataset: str) -> Section:
     data = results.record.datasets[dataset]
@@ -25,10 +27,8 @@ def method(results: Results, names: Names) -> Section:
         sentences.append(
             f"Brackets, bands and bars are 95 % intervals over {record.study.seeds} seeds and the test rows."
         )
-    sentences.append(
-        f"Subsets are {record.study.sampling}, and the same for every head and backbone. "
-        "No head is scored on a row that it was fitted on."
-    )
+    usual = f"Subsets are {record.study.sampling}, and the same for every head and backbone."
+    sentences.append(f"{_SUBSETS.get(record.study.sampling, usual)} No head is scored on a row that it was fitted on.")
     if stopped := pc.sum(pc.invert(results.table["converged"]), min_count=0).as_py():
         sentences.append(f"Fits that stopped before converging, and are counted as they stood: {stopped:,}.")
     renamed = [[names.dataset(label), label] for label in record.datasets]

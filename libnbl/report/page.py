@@ -16,11 +16,13 @@ from libnbl.report.galleries import galleries_section
 from libnbl.report.image_files import write_image_files
 from libnbl.report.method import data_notes, method
 from libnbl.report.names import Names
+from libnbl.report.savings import savings_section
 from libnbl.report.section import Section
 from libnbl.report.shortlist import shortlist_section
 from libnbl.report.tags import tags_section
 from libnbl.report.terminal import Display
 from libnbl.report.thumbnails import read_thumbnails
+from libnbl.report.unscored import unscored_section
 from libnbl.results.folder import REPORT, OutputFolder
 from libnbl.results.results import Results
 
@@ -37,12 +39,13 @@ class Report:
 
     def __init__(self, results: Results, extra: Sequence[Section] = ()) -> None:
         self._results, self._names = results, (names := Names(results.record))
-        self._extra = list(filter(None, extra))
+        self._extra = list(filter(None, [unscored_section(results, names), *extra]))
         self.answers = [answer(results, names, dataset) for dataset in results.curves]
         self.leading = [section for section in self._extra if section.leads]
         sections = []
         for dataset in results.record.datasets:
             parts = [
+                savings_section,
                 _BY_LABEL.get(results.record.datasets[dataset].target, classes_section),
                 galleries_section,
                 acceptance_section,
@@ -111,6 +114,8 @@ class Report:
         for table in (table for section in self.leading for table in section.tables[:1]):
             display.grid(table)
         lines = [line for each in self.answers for line in each.lines]
+        for dataset in self._results.curves:
+            lines += savings_section(self._results, self._names, dataset).sentences
         lines += [line for section in self._extra if not section.folded for line in section.sentences]
         for line in (*lines, *self._results.problems):
             display.say(line)

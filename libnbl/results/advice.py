@@ -1,11 +1,11 @@
 """`advice.json`: for each dataset, the backbone and head to use, and the error to expect."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from libnbl.errors import some
 from libnbl.results.assessment import Assessment
-from libnbl.results.record import Entry, ExtractionCost, HeadRecord
+from libnbl.results.record import DatasetRecord, Entry, ExtractionCost, HeadRecord
 
 
 class DatasetAdvice(Entry):
@@ -15,6 +15,7 @@ class DatasetAdvice(Entry):
     `beats_baseline` says whether the whole interval is below it, and `withheld` gives the cause of a missing estimate.
     `predict` uses `saved_backbone` with `saved_head`. If the chosen head was not `saved`, the `note` says why.
     It also names any classes of which the error says nothing.
+    With class names and no labels, m is 0 and there is no baseline.
     `cheapest_backbone` takes the least time for an image, of the chosen one and those tied with it, and `cheapest_head`
     is its best head. They are None for ready features.
     """
@@ -27,7 +28,7 @@ class DatasetAdvice(Entry):
     value: float | None
     low: float | None
     high: float | None
-    baseline: float
+    baseline: float | None
     beats_baseline: bool | None = None
     withheld: str | None = None
     saved: bool = True
@@ -61,6 +62,12 @@ class DatasetAdvice(Entry):
             pairs = (pair for pair in (assessment.chosen, *assessment.ties) if pair[0] in seconds)
             shared["cheapest_backbone"], shared["cheapest_head"] = min(pairs, key=lambda pair: seconds[pair[0]])
         return cls(dataset=dataset, backbone=backbone, head=head, **estimate, **shared)
+
+    @classmethod
+    def without_labels(cls, data: DatasetRecord, used: HeadRecord) -> Self:
+        unknown: dict[str, Any] = dict.fromkeys(("value", "low", "high", "baseline"))
+        pair = {"backbone": used.backbone, "head": used.head, "saved_backbone": used.backbone, "saved_head": used.head}
+        return cls(dataset=used.dataset, metric=data.metric, m=0, withheld=data.withheld, **unknown | pair)
 
 
 class Advice(Entry):

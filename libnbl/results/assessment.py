@@ -48,6 +48,8 @@ class Assessment:
         The saved head's labels, over the most that a scored fit could have.
     unscored_share : float
         Under cross-validation, the share of rows in `unscored_classes`. The plain error's estimate counts them wrong.
+    no_forecast : str or None
+        Why the way in which the subsets were drawn supports no forecast, if so.
     """
 
     metric: Metric
@@ -65,6 +67,7 @@ class Assessment:
     unscored_classes: list[str]
     final_ratio: float
     unscored_share: float
+    no_forecast: str | None = None
 
     def __repr__(self) -> str:
         return f"<Assessment: {self.chosen} at m = {self.m}, {self.metric} {self.estimate or 'withheld'}>"
@@ -114,11 +117,13 @@ class Assessment:
     @cached_property
     def forecast(self) -> Forecast | str:
         """The chosen pair's error with more labels, or a clause that says why there is no forecast."""
-        return forecast(self.curve, len(self.classes), self.estimate) if self.estimate else str(self.withheld)
+        return self.withheld or self.no_forecast or forecast(self.curve, len(self.classes), self.estimate)
 
 
 def assess(data: DatasetRecord, correctness: pa.Table, rows: pa.Table | None) -> Assessment | None:
     """Assess a dataset from its part of the two tables. Returns None if no size finished on every seed."""
+    if not len(correctness):
+        return None
     units, labels = _units_and_labels(data, rows)
     everything = np.ones(data.test_rows, bool)
     has_copy, has_group = _shared_with_training(rows, "id", "copy_group"), _shared_with_training(rows, "unit")
@@ -159,6 +164,7 @@ def assess(data: DatasetRecord, correctness: pa.Table, rows: pa.Table | None) ->
         unscored_classes=unscored,
         final_ratio=data.folds / (data.folds - 1) if data.folds > 1 else labelled / data.train_rows,
         unscored_share=unscored_rows / labelled,
+        no_forecast=data.no_forecast,
     )
 
 

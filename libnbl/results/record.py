@@ -25,7 +25,7 @@ class DatasetRecord(Entry):
     If the `target` is tags, `classes` names those.
 
     `metric_reason` says why the `metric` was taken, and `withheld` why no error may be stated for new data, if so.
-    Both are clauses that can follow "because".
+    `no_forecast` says why the curves cannot be extended, if so. All are clauses that can follow "because".
     """
 
     digest: str
@@ -43,6 +43,7 @@ class DatasetRecord(Entry):
     metric: Metric = "error"
     metric_reason: str = "the version that ran the study had no other"
     withheld: str | None = None
+    no_forecast: str | None = None
 
 
 class ExtractionCost(Entry):

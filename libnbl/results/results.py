@@ -111,7 +111,13 @@ class Results:
         return {dataset: assessment.curves_on_all_rows for dataset, assessment in self.assessments.items()}
 
     def ranking(self, dataset: str) -> list[Candidate]:
-        """List the dataset's backbones and heads by its metric at the largest size. The first is the chosen pair."""
+        """List the dataset's backbones and heads by its metric at the largest size. The first is the chosen pair.
+
+        Without labels nothing can be ranked, and they stand in the study's order.
+        """
+        if dataset in self.record.datasets and not self.record.datasets[dataset].train_rows:
+            sets = (each for each in self.record.feature_sets if each.dataset == dataset)
+            return [(each.backbone, head) for each in sets for head in each.heads]
         assessment = self.assessments.get(dataset)
         return list(assessment.rankings[assessment.m]) if assessment else []
 
@@ -122,6 +128,9 @@ class Results:
             used = _best(head for head in self.record.saved_heads if head.dataset == dataset)
             note = self._substitution(dataset, assessment.chosen, used)
             datasets.append(DatasetAdvice.of(dataset, assessment, used, note, self.record.costs_on(dataset)))
+        for dataset, data in self.record.datasets.items():
+            if not data.train_rows and (used := _best(h for h in self.record.saved_heads if h.dataset == dataset)):
+                datasets.append(DatasetAdvice.without_labels(data, used))
         return Advice(format=FORMAT_VERSION, datasets=datasets)
 
     def _substitution(self, dataset: str, wanted: Candidate, used: HeadRecord | None) -> str | None:

@@ -91,7 +91,7 @@ def _resolve(model: str, spec: BackboneSpec) -> OpenClipBackbone:
     )
     quick_gelu = bool(spec.arguments.get("force_quick_gelu") or config.get("quick_gelu") or card.get("quick_gelu"))
     tower = {"embed_dim": config["embed_dim"], "vision_cfg": config["vision_cfg"], "quick_gelu": quick_gelu}
-    fields = common_fields(spec, source, native) | {
+    fields: dict[str, Any] = common_fields(spec, source, native) | {
         "text_config": as_json(config.get("text_cfg") or {}),
         "folder": repository.name if repository and repository.is_folder else None,
     }
