@@ -16,7 +16,7 @@ from libnbl.datasets.labels import label_text
 from libnbl.datasets.sheet import Entry, Sheet, is_batch_table
 from libnbl.engine.dataset import DatasetRows
 from libnbl.engine.survey import survey
-from libnbl.errors import InputError
+from libnbl.errors import InputError, printable
 
 MAX_CLASS_LENGTH = 200
 
@@ -48,7 +48,8 @@ class Collection:
 
     def __init__(self, study: Study, path: Path, classes: Sequence[str], cache: str = "") -> None:
         (spec,), self.cache = study.datasets, cache
-        self.study, self.spec, self.classes = study, spec, self.checked_classes(classes, study)
+        self.study, self.spec = study, spec
+        self.classes = self.checked_classes(classes)
         check_label_file(path)
         scheme, _, location = spec.name.partition(":")
         is_the_dataset = Path(location).resolve() == path.resolve()
@@ -78,19 +79,16 @@ class Collection:
             self.asked_elsewhere += [names.rows[name] for name, entry in entries.items() if any(entry)]
         self._answers: tuple[Entries | None, Answers] = None, Answers({}, {})
 
-    @staticmethod
-    def checked_classes(names: Sequence[str], study: Study) -> list[str]:
-        """Trim the names of classes, and refuse any that a study would read as something else."""
-        classes = list(dict.fromkeys(filter(None, map(label_text, names))))
-        if odd := [name for name in classes if len(name) > MAX_CLASS_LENGTH or not name.isprintable()]:
-            raise InputError(
-                f"a class needs a name of up to {MAX_CLASS_LENGTH} printable characters, not {odd[0][:40]!r}"
-            )
-        for name, read in zip(classes, class_names(classes, study.datasets[0], "the list of classes"), strict=True):
+    def checked_classes(self, names: Sequence[str], known: Sequence[str] = ()) -> list[str]:
+        """Add new classes to the `known` ones, and refuse a name that a study would read as something else."""
+        new = list(filter(None, map(label_text, names)))
+        if odd := [name for name in new if len(name) > MAX_CLASS_LENGTH or printable(name) != name]:
+            raise InputError(f"a class needs a name of up to {MAX_CLASS_LENGTH} plain characters, not {odd[0][:40]!r}")
+        classes = list(dict.fromkeys([*known, *new]))
+        for name, read in zip(classes, class_names(classes, self.spec, "the list of classes"), strict=True):
             if read != name:
-                raise InputError(
-                    f"a study would read the class {name!r} as {read or 'no label'!r}; choose another name"
-                )
+                meaning = f"take {name!r} and {read!r} for one class" if read else f"read {name!r} as no class"
+                raise InputError(f"a study would {meaning}; choose another name")
         return classes
 
     def answers(self) -> Answers:

@@ -150,7 +150,7 @@ class Session:
         return stale
 
     def add_class(self, name: str) -> None:
-        self._set_classes(lambda classes: self.collection.checked_classes([*classes, name], self.collection.study))
+        self._set_classes(lambda classes: self.collection.checked_classes([name], classes))
 
     def remove_class(self, name: str) -> None:
         """Forget a class, unless some image has it."""

@@ -127,4 +127,4 @@ def _find_header(text: str) -> tuple[int, str, list[str]] | None:
 
 
 def _plain(names: list[str]) -> list[str]:
-    return [name.strip().lower() for name in names]
+    return [name.strip().lower().replace(" ", "_") for name in names]
