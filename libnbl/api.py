@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from libnbl import papers
 from libnbl.annotation.collection import Collection
@@ -25,6 +26,7 @@ from libnbl.engine.choice import executor_for
 from libnbl.engine.outputs import write_results
 from libnbl.engine.pipeline import Pipeline
 from libnbl.engine.plan import Plan, make_plan
+from libnbl.engine.scanning import scanning_on_cluster
 from libnbl.engine.splits import record_sides
 from libnbl.errors import InputError, some, without_secrets
 from libnbl.files import expand_home, is_output_folder
@@ -349,7 +351,8 @@ def _plan(
     )
     if placement.tracking_uri:
         check_tracking_uri(placement.tracking_uri)
-    plan = make_plan(study, placement, papers.work_for(study), display, download=download, write=write)
+    with scanning_on_cluster(placement.address):
+        plan = make_plan(study, placement, papers.work_for(study), display, download=download, write=write)
     if not out and (write or not download) and (others := plan.folder.other_sources(_sources(source, plan))):
         raise InputError(
             f"{placement.out} holds another study, of {some(others, 2)}; "
@@ -360,7 +363,8 @@ def _plan(
 
 def _sources(source: Study | PathLike | None, plan: Plan) -> list[Source]:
     digests = {
-        label: [*data.rows["id"].sort()[:1000].to_pylist(), data.design.digest] for label, data in plan.datasets.items()
+        label: [*data.rows["id"].take(pc.sort_indices(data.rows["id"])[:1000]).to_pylist(), data.design.digest]
+        for label, data in plan.datasets.items()
     }
     sources = [Source(spec.name, spec.label, digests.get(spec.label, [])) for spec in plan.study.datasets]
     return [*sources, Source(f"study:{file}", "", [])] if (file := defining_file(source, plan.study)) else sources

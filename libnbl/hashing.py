@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 _LENGTH = 32
@@ -19,3 +20,12 @@ def digest_file(path: Path) -> str:
 def digest_values(*values: object) -> str:
     """The name of anything that JSON can hold, whatever the order of its keys."""
     return digest_bytes(json.dumps(values, sort_keys=True).encode())
+
+
+def digest_long_list(pieces: Iterable[list[str]], *before: object) -> str:
+    """Give `digest_values(*before, items)` for a list of items that comes in pieces, none of them empty."""
+    digest = hashlib.sha256(json.dumps([*before, []], sort_keys=True)[:-2].encode())
+    for number, piece in enumerate(pieces):
+        digest.update((", " * bool(number) + json.dumps(piece)[1:-1]).encode())
+    digest.update(b"]]")
+    return digest.hexdigest()[:_LENGTH]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -22,6 +23,7 @@ import libnbl
 from libnbl.curves.design import Design
 from libnbl.curves.metrics import probability_statistics, score_metrics
 from libnbl.curves.targets import Target
+from libnbl.datasets import split
 
 ROOT = Path(__file__).parents[1]
 NBL = [sys.executable, "-m", "libnbl"]
@@ -222,3 +224,12 @@ def design_of(labels, test_labels=(), units=None, **options):
 
 def calibration_error(probabilities, truth):
     return score_metrics(probability_statistics(np.log(np.maximum(probabilities, 1e-300)), truth), truth)["ece"]
+
+
+def split_by_class(units, labels, earlier, groups=()):
+    """The holdout of rows whose units and labels are given by name."""
+    names, numbers = np.unique(units, return_inverse=True)
+    sides = np.array([earlier.get(name, split.UNPLACED) for name in names], int)
+    return split.split_by_class(
+        numbers, np.array(labels), pa.array(names), sides, np.isin(names, list(groups))
+    ).tolist()

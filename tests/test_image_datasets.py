@@ -8,12 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import digit_files, digit_folder, plan_of, require, write
+from support import digit_files, digit_folder, plan_of, require, split_by_class, write
 
 from libnbl.cache.shelf import Shelf
 from libnbl.datasets import builtin, open_dataset
 from libnbl.datasets.images import decode
-from libnbl.datasets.split import split_by_class
 from libnbl.engine.splits import record_sides
 from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes

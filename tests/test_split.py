@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import split_by_class
 
-from libnbl.datasets.split import split_by_class
 from libnbl.hashing import digest_values
 
 

@@ -4,13 +4,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from libnbl.arrays import Array
+from libnbl.arrays import Array, Integers
 from libnbl.datasets.matrix import Matrix
 from libnbl.errors import InputError, some
 
@@ -96,13 +96,25 @@ def row_names(file_name: str, count: int) -> pa.Array:
     return pc.binary_join_element_wise(file_name, pa.array(np.arange(count)).cast(pa.string()), ":")
 
 
+def as_lists(column: pa.Array | pa.ChunkedArray) -> Iterator[list[Any]]:
+    """Yield a column's values in pieces, so that only a few of them are Python objects at a time."""
+    return (column.slice(start, _ROWS_AS_OBJECTS).to_pylist() for start in range(0, len(column), _ROWS_AS_OBJECTS))
+
+
 def map_rows(function: Callable[..., str | None], *columns: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Compute a text from each row of these columns, with only a few rows as Python objects at a time."""
-    pieces = [
-        pa.array(map(function, *(each.slice(start, _ROWS_AS_OBJECTS).to_pylist() for each in columns)), pa.string())
-        for start in range(0, max(1, len(columns[0])), _ROWS_AS_OBJECTS)
-    ]
-    return pa.concat_arrays(pieces)
+    """Compute a text from each row of these columns."""
+    pieces = (pa.array(map(function, *cells), pa.string()) for cells in zip(*map(as_lists, columns), strict=True))
+    return pa.concat_arrays([pa.array([], pa.string()), *pieces])
+
+
+def release_memory() -> None:
+    """Hand freed tables back to the system. Arrow would keep them a while, and NumPy cannot reuse them."""
+    pa.default_memory_pool().release_unused()
+
+
+def ranks(column: pa.Array | pa.ChunkedArray) -> Integers:
+    """Number a column's distinct values from 0, in their sorted order."""
+    return np.asarray(pc.rank(column, tiebreaker="dense"), np.int32) - 1
 
 
 def split_tags(label: str) -> list[str]:

@@ -2,27 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
-from libnbl.datasets.images import fingerprint
+from libnbl.datasets.scanning import scan
 
-_FILES_PER_THREAD_TASK, _READING_THREADS = 256, 8
+_FILES_PER_PIECE = 256
+_SECONDS_PER_FILE = 5e-4  # A local disk takes a tenth of this, and a shared one four times as much.
 
 
-def scan_files(paths: Iterable[str]) -> tuple[list[str], dict[str, pa.Array]]:
+def scan_files(paths: Iterable[str]) -> tuple[pa.Array, dict[str, pa.Array]]:
     """Return the digest of each file, and the columns that a table of rows needs to reach it again."""
-    files = list(map(os.fsencode, paths))
-
-    def scan_batch(start: int) -> list[tuple[str, bool]]:
-        return [fingerprint(_read(file)) for file in files[start : start + _FILES_PER_THREAD_TASK]]
-
-    with ThreadPoolExecutor(_READING_THREADS) as threads:
-        scanned = list(chain.from_iterable(threads.map(scan_batch, range(0, len(files), _FILES_PER_THREAD_TASK))))
-    locators = {"file": pa.array(files, pa.binary()), "plain": pa.array([plain for _, plain in scanned], pa.bool_())}
-    return [digest for digest, _ in scanned], locators
+    files = pa.table({"file": pa.array(map(os.fsencode, paths), pa.binary())})
+    # Taken and not sliced, since a slice would be pickled whole.
+    cut = np.split(np.arange(len(files)), range(_FILES_PER_PIECE, len(files), _FILES_PER_PIECE))
+    ids, plain = scan([partial(read_files, files.take(rows)) for rows in cut], _SECONDS_PER_FILE * len(files))
+    return ids, {"file": files["file"], "plain": plain}
 
 
 def read_files(rows: pa.Table) -> Iterator[bytes]:
@@ -30,5 +27,5 @@ def read_files(rows: pa.Table) -> Iterator[bytes]:
 
 
 def _read(file: bytes) -> bytes:
-    with open(file, "rb") as stream:  # noqa: PTH123 (A Path for each of a million files is slow.)
+    with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (A Path for each of a million files is slow.)
         return stream.read()

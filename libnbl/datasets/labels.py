@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.arrays import Array
-from libnbl.datasets.dataset import counted, means_unlabelled
+from libnbl.datasets.dataset import counted, map_rows, means_unlabelled
 from libnbl.datasets.options import ReadOptions
 from libnbl.errors import InputError, some, unknown_name
 
@@ -61,11 +61,9 @@ def column_text(column: pa.ChunkedArray, source: object) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if not (pa.types.is_string(column.type) or pa.types.is_integer(column.type)):
-        return pa.array(map(label_text, column.to_pylist()), pa.string())
+        return map_rows(label_text, column)
     distinct = column.unique()  # Each distinct cell is converted once.
-    return pa.array(map(label_text, distinct.to_pylist()), pa.string()).take(
-        pc.index_in(column, distinct).combine_chunks()
-    )
+    return map_rows(label_text, distinct).take(pc.index_in(column, distinct).combine_chunks())
 
 
 def same_numbers_alike(text: pa.Array) -> pa.Array:
@@ -127,7 +125,7 @@ def _counts(text: pa.Array) -> dict[str, int]:
 
 def _renamed(text: pa.Array, new_names: Mapping[str, str | None]) -> pa.Array:
     distinct = text.unique()
-    names = pa.array([new_names.get(name, name) for name in distinct.to_pylist()], pa.string())
+    names = map_rows(lambda name: new_names.get(name, name), distinct)
     return names.take(pc.index_in(text, distinct))
 
 

@@ -4,12 +4,16 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image
 
 from libnbl.datasets.dataset import check_row_count, counted
+from libnbl.datasets.scanning import READING_THREADS
 from libnbl.errors import InputError
 from libnbl.files import is_output_folder
 
@@ -48,7 +52,11 @@ class Listing:
         self.others: list[Route] = []
         self.broken_links: list[Route] = []
         self._skipped: dict[str, list[str]] = defaultdict(list)
-        self._walk(root, (), frozenset([root.resolve()]))
+        self._readers = ThreadPoolExecutor(READING_THREADS)
+        try:
+            self._walk(root, _entries(root), (), frozenset([root.resolve()]))
+        finally:
+            self._readers.shutdown(cancel_futures=True)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -60,8 +68,11 @@ class Listing:
         }
         return tuple(note for what, names in skipped.items() for note in counted(what, names))
 
-    def _walk(self, folder: Path, route: Route, above: frozenset[Path]) -> None:
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+    def _walk(self, folder: Path, entries: list[os.DirEntry[str]], route: Route, above: frozenset[Path]) -> None:
+        # The next few subfolders are listed meanwhile, since a shared disk keeps each listing waiting.
+        subfolders = (each for each in entries if each.is_dir(follow_symlinks=False) and not is_hidden(each.name))
+        ahead: dict[str, Future[list[os.DirEntry[str]]]] = {}
+        for entry in entries:
             here = (*route, entry.name)
             if _CLUTTER.fullmatch(entry.name):
                 continue
@@ -72,21 +83,26 @@ class Listing:
             elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 (False also for a loop of links.)
                 self.broken_links.append(here)
             elif entry.is_dir():
-                self._enter(Path(entry), here, above)
+                for each in islice(subfolders, max(0, READING_THREADS - len(ahead))):
+                    ahead[each.name] = self._readers.submit(_entries, each)
+                listed = ahead.pop(entry.name).result if entry.name in ahead else partial(_entries, entry)
+                self._enter(Path(entry), listed, here, above)
             elif entry.name.lower().endswith(UNSUPPORTED_SUFFIXES):
                 self.unsupported.append(here)
             else:
                 (self.images if entry.is_file() and _is_image(entry) else self.others).append(here)
         check_row_count(len(self.images), folder)
 
-    def _enter(self, folder: Path, route: Route, above: frozenset[Path]) -> None:
+    def _enter(
+        self, folder: Path, listed: Callable[[], list[os.DirEntry[str]]], route: Route, above: frozenset[Path]
+    ) -> None:
         before = len(self.images)
         if (real := folder.resolve()) in above:
             self._skipped["Links back to a folder above them, which are not followed"].append(route_name(route))
         elif is_output_folder(folder):
             self._skipped["Output folders of libnbl, which are not used"].append(route_name(route))
         elif self._strict or os.access(folder, os.R_OK | os.X_OK):
-            self._walk(folder, route, above | {real})
+            self._walk(folder, listed(), route, above | {real})
             if len(self.images) == before:
                 self._skipped["Folders that hold no usable image"].append(route_name(route))
 
@@ -108,6 +124,10 @@ def printable(name: str) -> str:
 
 def route_name(route: Route) -> str:
     return printable("/".join(route))
+
+
+def _entries(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
+    return sorted(os.scandir(folder), key=lambda entry: entry.name)
 
 
 def _files_in(entry: os.DirEntry[str]) -> Iterator[str]:

@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from libnbl.datasets.columns import ID_NAME
-from libnbl.datasets.dataset import Dataset, Part, check_row_count, counted, make_rows
-from libnbl.datasets.images import fingerprint
+from libnbl.datasets.dataset import Dataset, Part, check_row_count, counted, make_rows, row_names
 from libnbl.datasets.labels import check_class_count, label_text
 from libnbl.datasets.options import COLUMN_KEYS, LABEL_KEYS, ReadOptions, refuse_other_keys
 from libnbl.datasets.roles import (
@@ -29,11 +28,15 @@ from libnbl.datasets.roles import (
     read_roles,
     unique_names,
 )
+from libnbl.datasets.scanning import Piece, scan
 from libnbl.datasets.shards import find_shards
 from libnbl.errors import InputError, first_line, some
 
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
 _BATCH_ROWS = 64
+# A piece is some row groups, which one thread or task hashes.
+_BYTES_PER_PIECE, _ROWS_PER_PIECE = 1 << 26, 16_384
+_SECONDS_PER_BYTE, _SECONDS_PER_IMAGE = 3e-9, 1e-5
 
 
 def open_parquet(path: Path, options: ReadOptions) -> Dataset:
@@ -48,7 +51,7 @@ def open_parquet(path: Path, options: ReadOptions) -> Dataset:
 def open_parquet_files(parts: Mapping[Path, Part], options: ReadOptions) -> Dataset:
     """Read files whose parts are known. Labels are checked first, since digesting the images takes longest."""
     paths = sorted(parts, key=lambda path: parts[path] != "train")
-    total, unused = 0, set()
+    total, size, unused, pieces = 0, 0, set(), list[Piece]()
     for path in paths:
         with _open(path) as file:
             check_row_count(total := total + file.metadata.num_rows, path.parent if paths[1:] else path)
@@ -56,19 +59,22 @@ def open_parquet_files(parts: Mapping[Path, Part], options: ReadOptions) -> Data
             if path == paths[0]:
                 claimed = keys_by_column(names, options, path)
             unused |= set(names) - {_image_column(file, path, options.image_column)}
+            pieces += [partial(images_in, path, options.image_column, groups) for groups in _in_pieces(file)]
+            size += sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
     files, declared = zip(*(_read_columns(path, parts[path], options) for path in paths), strict=True)
     roles = read_roles(files, claimed, options, "declared" if declared[0] else "cells")
 
-    scanned = [fingerprint(content) for path in paths for content in images_in(path, options.image_column)]
+    ids, plain = scan(pieces, _SECONDS_PER_BYTE * size + _SECONDS_PER_IMAGE * total)
+    numbers = np.repeat(np.arange(len(files), dtype=np.int32), [table.count for table in files])
     rows = make_rows(
-        [digest for digest, _ in scanned],
-        [f"{table.path.name}:{position}" for table in files for position in range(table.count)],
+        ids,
+        pa.concat_arrays([row_names(table.path.name, table.count) for table in files]),
         roles.labels,
         "train",
         roles.groups,
         roles.picked,
-        plain=pa.array([plain for _, plain in scanned], pa.bool_()),
-        file=pa.concat_arrays([pa.repeat(str(table.path), table.count) for table in files]),
+        plain=plain,
+        file=pa.DictionaryArray.from_arrays(numbers, [str(table.path) for table in files]),
         position=np.concatenate([np.arange(table.count) for table in files]),
     )
     dataset = roles.dataset(rows, roles.parts)
@@ -77,11 +83,22 @@ def open_parquet_files(parts: Mapping[Path, Part], options: ReadOptions) -> Data
     return replace(dataset, read_images=read_images, notes=dataset.notes + notes)
 
 
-def images_in(path: Path, image_column: str | None = None) -> Iterator[bytes]:
-    """Yield the bytes of every image in a file. A row without an image gives no bytes."""
+def _in_pieces(file: pq.ParquetFile) -> Iterator[range]:
+    start, share = 0, 0.0
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        share += max(group.total_byte_size / _BYTES_PER_PIECE, group.num_rows / _ROWS_PER_PIECE)
+        if share >= 1 or number + 1 == file.num_row_groups:
+            yield range(start, number + 1)
+            start, share = number + 1, 0.0
+
+
+def images_in(path: Path, image_column: str | None = None, groups: range | None = None) -> Iterator[bytes]:
+    """Yield the bytes of every image in a file, or in some of its row groups. A row without one gives no bytes."""
     with _open(path) as file:
         check_row_count(file.metadata.num_rows, path)
-        for batch in _image_batches(file, _image_column(file, path, image_column), range(file.num_row_groups)):
+        column = _image_column(file, path, image_column)
+        for batch in _image_batches(file, column, groups or range(file.num_row_groups)):
             if batch.null_count == len(batch):
                 raise InputError(f"{path} holds the images' paths but not their bytes; use folder:PATH")
             yield from (content or b"" for content in batch.to_pylist())

@@ -1,6 +1,7 @@
 """The search for a dataset's edited copies: what of it is cached, and the bodies of its tasks."""
 
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,12 @@ from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.config.keys import DatasetSpec
 from libnbl.copies import LINKING_VERSION, SIDE, THUMBNAIL, THUMBNAIL_VERSION, group_copies, thumbnail
 from libnbl.datasets.builtin import BUILTIN
-from libnbl.datasets.dataset import ImageReader
+from libnbl.datasets.dataset import ImageReader, as_lists, ranks
 from libnbl.datasets.images import DECODER_VERSION, READER_VERSIONS, Rendering, UnreadableImage, decode
 from libnbl.engine.executor import Allocation, Task
 from libnbl.engine.extraction import checked_contents, in_reading_order
 from libnbl.engine.survey import Survey
-from libnbl.hashing import digest_values
+from libnbl.hashing import digest_long_list, digest_values
 
 ACTIVITY = "Looking for copies"
 SECONDS_PER_THUMBNAIL, _SECONDS_PER_LINK = 1e-3, 2e-3
@@ -34,12 +35,14 @@ class CopySearch:
     def __init__(self, survey: Survey, cache: Shelf, *, with_pool: bool) -> None:
         source = survey.source
         rows = pa.concat_tables([source.rows, *filter(None, [source.validation_rows])])
-        self.survey, self._rows = survey, rows if with_pool else rows.filter(pc.field("label").is_valid())
-        self._ids = self._rows["pixels_id"].unique().sort()
+        is_whole = with_pool or not rows["label"].null_count
+        self.survey, self._rows = survey, rows if is_whole else rows.filter(pc.field("label").is_valid())
+        ids = self._rows["pixels_id"]
+        self._ids = ids.take(np.unique(ranks(ids), return_index=True)[1]).combine_chunks()
         # The readers' versions count too, since an image that cannot be read is stored without a thumbnail.
         shelf = cache / "copies" / digest_values(THUMBNAIL_VERSION, DECODER_VERSION, READER_VERSIONS)
         self._thumbnails, self._links = shelf / "thumbnails", shelf / "links"
-        self._key = digest_values(LINKING_VERSION, self._ids.to_pylist())
+        self._key = digest_long_list(as_lists(self._ids), LINKING_VERSION)
         self.read_cache()
 
     @classmethod
@@ -53,15 +56,19 @@ class CopySearch:
         with suppress(Damaged):
             if self._links.has(self._key):
                 self.links = {row["id"]: row["first"] for row in self._links.read(self._key).to_pylist()}
-        self.missing = self._rows[:0]
+        self._is_missing = np.zeros(len(self._rows), bool)
         if self.links is None:
             stored = (chunk for _, table in self._thumbnails.tables(["id"]) for chunk in table["id"].chunks)
-            is_stored = pc.is_in(self._rows["pixels_id"], pa.chunked_array(stored, pa.string()))
-            self.missing = in_reading_order(self._rows.filter(pc.invert(is_stored)))
+            self._is_missing = ~pc.is_in(self._rows["pixels_id"], pa.chunked_array(stored, pa.string())).to_numpy()
+        vars(self).pop("missing", None)
+
+    @cached_property
+    def missing(self) -> pa.Table:
+        return in_reading_order(self._rows if self._is_missing.all() else self._rows.filter(self._is_missing))
 
     def seconds_left(self, workers: int) -> float:
         linking = _SECONDS_PER_LINK * len(self._ids) if self.links is None else 0
-        return SECONDS_PER_THUMBNAIL * len(self.missing) / workers + linking
+        return SECONDS_PER_THUMBNAIL * int(self._is_missing.sum()) / workers + linking
 
     def thumbnail_task(self, rows: pa.Table) -> Task:
         arguments = (rows, self.survey.source.read_images, self.survey.rendering, self._thumbnails)

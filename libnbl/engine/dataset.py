@@ -1,14 +1,14 @@
 """A dataset made ready for a study: cleared of rows that cannot be used, split, and put in a fixed order."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from libnbl.arrays import Integers
+from libnbl.arrays import Array, Flags, Integers
 from libnbl.config.keys import DatasetSpec
 from libnbl.config.study import Study
 from libnbl.curves.active_design import DESIGNS
@@ -16,10 +16,12 @@ from libnbl.curves.design import FOLDS, ROLES, Design
 from libnbl.curves.targets import TARGETS, Target
 from libnbl.datasets import Dataset
 from libnbl.datasets.builtin import BUILTIN
+from libnbl.datasets.dataset import as_lists, ranks, release_memory
 from libnbl.datasets.images import Rendering
-from libnbl.datasets.split import split_by_class
+from libnbl.datasets.split import TEST, TRAIN, UNPLACED, split_by_class
 from libnbl.engine.copies import CopySearch
-from libnbl.engine.groups import copy_numbers, with_units
+from libnbl.engine.extraction import in_reading_order, take_rows
+from libnbl.engine.groups import copy_numbers, numbered_units, with_groups
 from libnbl.engine.picking import BY_MODEL, with_enough_random_rows, with_random_test_rows, with_sample_of_pool
 from libnbl.engine.survey import Survey
 from libnbl.engine.work import Work
@@ -54,6 +56,19 @@ class DatasetRows:
     def rendering(self) -> Rendering:
         return self.survey.rendering
 
+    @cached_property
+    def images(self) -> pa.Table:
+        """A row for each distinct image, in the order in which they are stored. All backbones share it."""
+        return in_reading_order(self.rows)
+
+    def count_distinct(self, among: Flags | None = None) -> int:
+        """Count the rows with different content, of all or of some."""
+        return int(np.count_nonzero(np.bincount(self._id_numbers if among is None else self._id_numbers[among])))
+
+    @cached_property
+    def _id_numbers(self) -> Array:
+        return ranks(self.rows["id"])
+
 
 @dataclass(frozen=True)
 class PreparedDataset(DatasetRows):
@@ -84,27 +99,36 @@ def prepare(
     spec: DatasetSpec,
     survey: Survey,
     study: Study,
-    earlier_sides: Mapping[str, bool],
+    earlier_sides: pa.Table | None,
     unreadable: Mapping[str, str],
     search: CopySearch | None = None,
 ) -> PreparedDataset:
-    """`earlier_sides` says which rows were test rows in the last run, and `unreadable` why images cannot be decoded."""
+    """`earlier_sides` has the last run's `id` and `test` columns. `unreadable` says why images cannot be decoded."""
     source, notes = survey.source, list(survey.source.notes)
     if source.rows["label"].null_count == len(source.rows):
         raise NoLabels("no row has a label")
     kind = TARGETS[source.target]
     validation = source.rows[:0] if source.validation_rows is None else source.validation_rows
-    rows = pa.concat_tables([with_roles(source.rows), with_roles(validation, "validation")])
-    rows = rows.set_column(rows.column_names.index("label"), "label", kind.as_written(rows["label"]))
-    rows = with_units(rows, spec.group_pattern, search.links if search else survey.links, notes)
+    whole = pa.concat_tables([with_roles(source.rows), with_roles(validation, "validation")])
+    whole = whole.set_column(whole.column_names.index("label"), "label", kind.as_written(whole["label"]))
+    whole = with_groups(whole, spec.group_pattern)
+    release_memory()
+    # The work is done on a narrow table, in which numbers stand for digests and `row` is a place in the whole one.
+    rows = numbered_units(whole, search.links if search else survey.links, notes)
+    is_unreadable = pc.is_in(whole["pixels_id"], pa.array(unreadable, pa.string()))
+    more = {"row": pa.array(np.arange(len(whole), dtype=np.int32)), "is_unreadable": is_unreadable}
+    for name, column in (*more.items(), *((name, whole[name]) for name in ("label", "role", "picked"))):
+        rows = rows.append_column(name, column)
+    digests = whole["id"].take(np.unique(rows["id"], return_index=True)[1]).combine_chunks()
     if kind.has_independent_rows:
-        if groups := pc.count_distinct(rows["group"]).as_py():
+        if groups := pc.count_distinct(whole["group"]).as_py():
             notes.append(f"Groups, each of which a split of ours keeps on one side: {groups:,}.")
-            if loose := rows.filter(_HAS_LABEL)["group"].null_count:
+            if loose := whole["group"].filter(whole["label"].is_valid()).null_count:
                 notes.append(f"Labelled rows whose group is empty, and which are taken as unrelated: {loose:,}.")
         if spec.name not in BUILTIN:  # A public benchmark is kept whole, so that its published figures hold.
-            rows = _without_conflicts(rows, notes)
+            rows = _without_conflicts(rows, whole["name"], notes)
 
+    release_memory()
     rows, withheld = with_enough_random_rows(rows, notes)
     is_given, labelled = pc.any(pc.equal(rows["role"], "test")).as_py(), len(rows.filter(_HAS_LABEL))
     is_few = labelled - min(len(rows.filter(BY_MODEL)), _MOST_PICKED_ROWS_IN_FOLDS) <= _MOST_ROWS_TO_CROSS_VALIDATE
@@ -116,18 +140,22 @@ def prepare(
     if in_folds:
         notes.append(f"No split was given, so each seed is one repeat of stratified {FOLDS}-fold cross-validation.")
     elif not is_given:
-        split = _with_own_split(rows.filter(~BY_MODEL), kind, earlier_sides, notes)
+        split = _with_own_split(rows.filter(~BY_MODEL), kind, digests, earlier_sides, notes)
         rows = pa.concat_tables([split, rows.filter(BY_MODEL)])
+    release_memory()
     rows = with_random_test_rows(rows, is_given)
     if not (study.uses_pool and kind.is_single_label):
-        rows = with_sample_of_pool(rows, unreadable, notes)
+        rows = with_sample_of_pool(rows, notes)
     # After the split, so that it is the same before and after these are found.
-    rows = without_unreadable(rows, unreadable, study.skip_unreadable, notes)
+    if len(places := rows["row"].filter(rows["is_unreadable"])):
+        without_unreadable(whole.take(places), unreadable, study.skip_unreadable, notes)  # Refuses them, or notes them.
+        rows = rows.filter(~pc.field("is_unreadable"))
 
     rows = rows.sort_by([("id", "ascending"), ("label", "ascending")])
     train, test, validation, pool = (rows.filter(pc.field("role") == role) for role in ROLES)
     if not in_folds and not len(test):
         raise InputError("there are no test rows; a class needs two different rows or groups to give one")
+    release_memory()
     _note_copies(rows, notes)
     _note_overlap(train, test, notes)
     parts = [
@@ -137,15 +165,16 @@ def prepare(
         _apart_from(pool, train if in_folds else test, notes),
     ]
     rows = pa.concat_tables(parts)
-    ids = content_ids(rows)
-    target = kind(rows["label"].drop_null().to_pylist(), len(train), ids[:, 0])
+    release_memory()
+    ids = content_ids(digests)[rows["id"].to_numpy()]
+    target = kind(_as_list(rows["label"].drop_null()), len(train), ids[:, 0])
     sizes, profile = spec.sizes or study.sizes, study.profile_for(len(target.classes))
     design = DESIGNS[study.sampling](
         target,
         list(map(len, parts)),
-        _design_units(rows, test).to_numpy().astype("S"),
+        _design_units(rows, test),
         ids,
-        whole_units=rows["unit"].to_numpy().astype("S"),
+        whole_units=rows["unit"].to_numpy(),
         is_random=pc.not_equal(rows["picked"][: len(target.codes)], "model").to_numpy(),
         sampling=study.sampling,
         sizes=sizes,
@@ -161,12 +190,16 @@ def prepare(
     if strays := sorted((spec.class_names or {}).keys() - set(target.classes)):
         notes.append(f"Entries of class_names that are no row's label, and so are not used: {some(strays)}.")
     profile_name, has_own_split = profile.name if profile else None, not is_given and not in_folds
+    release_memory()
+    narrow, rows = rows, take_rows(whole.drop_columns(["role", "picked"]), rows["row"])
+    for name in ("role", "picked", "copy", "unit"):
+        rows = rows.append_column(name, narrow[name].combine_chunks())
     return PreparedDataset(spec, survey, rows, design, profile_name, has_own_split, notes, is_provisional, withheld)
 
 
-def content_ids(rows: pa.Table) -> Integers:
-    """Give each row's id as two 64-bit words."""
-    return np.frombuffer(bytes.fromhex("".join(rows["id"].to_pylist())), "<u8").reshape(-1, 2)
+def content_ids(ids: pa.Array | pa.ChunkedArray) -> Integers:
+    """Give each id as two 64-bit words."""
+    return np.frombuffer(b"".join(bytes.fromhex("".join(piece)) for piece in as_lists(ids)), "<u8").reshape(-1, 2)
 
 
 def with_roles(rows: pa.Table, usual_role: str = "train") -> pa.Table:
@@ -174,12 +207,20 @@ def with_roles(rows: pa.Table, usual_role: str = "train") -> pa.Table:
     return rows.drop_columns("test").append_column("role", roles)
 
 
-def _without_conflicts(rows: pa.Table, notes: list[str]) -> pa.Table:
+def _as_list(labels: pa.ChunkedArray) -> list[str]:
+    """List labels with one Python object for each class, and not for each row."""
+    encoded = labels.combine_chunks().dictionary_encode()
+    return list(np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()])
+
+
+def _without_conflicts(rows: pa.Table, names: pa.ChunkedArray, notes: list[str]) -> pa.Table:
     """Leave out identical rows that have different labels, since nothing says which label is right."""
-    counts = rows.group_by("id").aggregate([("label", "count_distinct")])
+    ids = rows["id"].to_numpy()
+    counts = rows.filter(np.bincount(ids)[ids] > 1).group_by("id").aggregate([("label", "count_distinct")])
     is_conflict = pc.field("id").isin(counts.filter(pc.field("label_count_distinct") > 1)["id"].combine_chunks())
-    if not len(conflicts := rows.filter(is_conflict & _HAS_LABEL).sort_by("name")):
+    if not len(conflicts := rows.filter(is_conflict & _HAS_LABEL)):
         return rows
+    conflicts = conflicts.append_column("name", names.take(conflicts["row"])).sort_by("name")
     sets = conflicts.group_by("id", use_threads=False).aggregate([("name", "list")])["name_list"].to_pylist()
     named = some([" = ".join(names[:5]) for names in sets], _MOST_NAMES_LISTED)
     if len(conflicts) == len(rows.filter(_HAS_LABEL)):
@@ -191,30 +232,35 @@ def _without_conflicts(rows: pa.Table, notes: list[str]) -> pa.Table:
 
 
 def _with_own_split(
-    rows: pa.Table, kind: type[Target], earlier_sides: Mapping[str, bool], notes: list[str]
+    rows: pa.Table, kind: type[Target], digests: pa.Array, earlier_sides: pa.Table | None, notes: list[str]
 ) -> pa.Table:
-    labelled = rows.filter(_HAS_LABEL)
-    ids, units, labels = (labelled[name].to_pylist() for name in ("id", "unit", "label"))
-    groups = {unit for unit, count in Counter(dict(zip(ids, units, strict=True)).values()).items() if count > 1}
-    known = {(unit, earlier_sides[each]) for each, unit in zip(ids, units, strict=True) if each in earlier_sides}
-    straddling = {unit: False for unit, side in known if (unit, not side) in known}
-    kept = dict(known) | straddling
-    only_tested = {unit: True for unit in kept if kept[unit]} | straddling
-    for earlier, least in zip((kept, only_tested, {}), _LEAST_TEST_SHARES, strict=True):
-        sides = split_by_class(units, kind.strata(labels), earlier, groups)
-        share = sum(sides) / max(1, len(sides))
-        if not straddling or share >= least:
+    """`digests` has the id that each number in the columns `id` and `unit` stands for."""
+    labelled, count = rows.filter(_HAS_LABEL), len(digests)
+    ids, units = labelled["id"].to_numpy(), labelled["unit"].to_numpy()
+    strata = pa.array(kind.strata(_as_list(labelled["label"])), pa.string()).dictionary_encode().indices.to_numpy()
+    is_group = np.bincount(units[np.unique(ids, return_index=True)[1]], minlength=count) > 1
+    before = np.full(len(ids), UNPLACED)
+    if earlier_sides:
+        found = earlier_sides["test"].take(pc.index_in(digests, earlier_sides["id"]))
+        before = found.cast(pa.int8()).fill_null(UNPLACED).to_numpy()[ids]
+    was_trained, was_tested = (np.bincount(units[before == side], minlength=count) > 0 for side in (TRAIN, TEST))
+    kept = np.select([was_trained, was_tested], [TRAIN, TEST], UNPLACED)
+    choices = (kept, np.where(was_tested, kept, UNPLACED), np.full(count, UNPLACED))
+    for earlier, least in zip(choices, _LEAST_TEST_SHARES, strict=True):
+        sides = split_by_class(units, strata, digests, earlier, is_group)
+        share = sides.sum() / max(1, len(sides))
+        if not (was_trained & was_tested).any() or share >= least:
             break
     notes.append(f"No split was given, so a seeded, stratified {share:.0%} is held out for testing.")
-    if moved := sum(earlier_sides.get(each, side) != side for each, side in zip(ids, sides, strict=True)):
+    if moved := np.count_nonzero((before != UNPLACED) & (before != sides)):
         notes.append(f"Rows that changed sides since the last run: {moved:,}.")
-    tested = Counter(unit for unit, side in zip(units, sides, strict=True) if side)
-    if max((tested[unit] for unit in groups), default=0) > _NOTABLE_SHARE * tested.total():
+    tested = np.bincount(units[sides], minlength=count)
+    if tested[is_group].max(initial=0) > _NOTABLE_SHARE * tested.sum():
         notes.append(
-            f"Groups and single rows held out: {len(tested):,}. "
-            f"The largest is {max(tested.values()) / tested.total():.0%} of the test rows."
+            f"Groups and single rows held out: {np.count_nonzero(tested):,}. "
+            f"The largest is {tested.max() / tested.sum():.0%} of the test rows."
         )
-    roles = pc.if_else(pa.array(sides, pa.bool_()), "test", "train")
+    roles = pc.if_else(sides, "test", "train")
     return pa.concat_tables(
         [labelled.set_column(rows.column_names.index("role"), "role", roles), rows.filter(~_HAS_LABEL)]
     )
@@ -260,7 +306,7 @@ def _note_overlap(train: pa.Table, test: pa.Table, notes: list[str]) -> None:
         test = test.filter(pc.invert(is_tied))
 
 
-def _design_units(rows: pa.Table, test: pa.Table) -> pa.ChunkedArray:
+def _design_units(rows: pa.Table, test: pa.Table) -> Array:
     """Return the units, but cut those that only a copy joins across a given split.
 
     A design keeps a training row out of the pool if it shares a unit with a test row, and the results on a given split
@@ -268,7 +314,7 @@ def _design_units(rows: pa.Table, test: pa.Table) -> pa.ChunkedArray:
     """
     is_across = pc.and_(pc.equal(rows["role"], "train"), pc.is_in(rows["unit"], test["unit"]))
     is_cut = pc.and_not(is_across, pc.is_in(rows["given_unit"], test["given_unit"]))
-    return pc.if_else(is_cut, pc.binary_join_element_wise(rows["unit"], "train", " "), rows["unit"])
+    return np.asarray(2 * rows["unit"].to_numpy() + is_cut.to_numpy())
 
 
 def _of_known_classes(validation: pa.Table, train: pa.Table, notes: list[str]) -> pa.Table:

@@ -16,7 +16,7 @@ from libnbl.backbones.encoder import Encoder
 from libnbl.backbones.precision import encode_finite, every_output_agrees, first_that_agrees, native_precision
 from libnbl.cache.features import CachedFeatures, FeatureStore, record_unreadable
 from libnbl.cache.shelf import Damaged
-from libnbl.datasets.dataset import ImageReader
+from libnbl.datasets.dataset import ImageReader, ranks
 from libnbl.datasets.images import Rendering
 from libnbl.decoding import decoded_batches, in_threads, prefetched
 from libnbl.engine.executor import Allocation
@@ -156,10 +156,19 @@ def checked_contents(rows: pa.Table, read_images: ImageReader, threads: int = 0)
 
 def in_reading_order(rows: pa.Table) -> pa.Table:
     """Return one row for each distinct image, in the order in which they are stored."""
-    _, first = np.unique(rows["id"].to_numpy().astype("S"), return_index=True)
-    return rows.take(first).sort_by(
-        [(name, "ascending") for name in ("file", "position", "id") if name in rows.schema.names]
-    )
+    first = np.unique(ranks(rows["id"]), return_index=True)[1]
+    files = rows["file"].combine_chunks().dictionary_encode() if "file" in rows.column_names else None
+    keys = [rows["position"].to_numpy()[first]] if "position" in rows.column_names else []
+    keys += [] if files is None else [ranks(files.dictionary)[files.indices.to_numpy()[first]]]
+    return take_rows(rows, first[np.lexsort(keys)] if keys else first)
+
+
+def take_rows(rows: pa.Table, places: Array) -> pa.Table:
+    """Take some rows. If `pixels_id` only repeats `id`, the two share their memory."""
+    if not rows["pixels_id"].equals(rows["id"]):
+        return rows.take(places)
+    taken = rows.drop_columns("pixels_id").take(places)
+    return taken.add_column(rows.column_names.index("pixels_id"), "pixels_id", taken["id"])
 
 
 def unload() -> None:

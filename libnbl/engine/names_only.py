@@ -19,7 +19,6 @@ from libnbl.engine.dataset import PreparedDataset, content_ids, with_roles, with
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.final_fit import FinalFit
 from libnbl.engine.fits import fit_cost
-from libnbl.engine.groups import with_units
 from libnbl.engine.survey import Survey
 from libnbl.engine.work import Cost, Work
 from libnbl.errors import InputError, NoLabels
@@ -109,8 +108,8 @@ def prepare_named_pool(spec: DatasetSpec, survey: Survey, study: Study, unreadab
     if len(spec.class_names or ()) < 2:
         raise InputError("no row has a label; label some, or give class_names for two or more classes")
     notes = [*survey.source.notes, "No row has a label, so the heads learn from the class names alone."]
-    rows = with_units(with_roles(survey.source.rows), None, None, notes)
+    rows = with_roles(survey.source.rows).append_column("copy", pa.nulls(len(survey.source.rows), pa.int32()))
     if not len(rows := without_unreadable(rows, unreadable, study.skip_unreadable, notes).sort_by("id")):
         raise InputError("no image can be read")
-    design = _PoolDesign(_NamedClasses(list(spec.class_names or ())), content_ids(rows))
+    design = _PoolDesign(_NamedClasses(list(spec.class_names or ())), content_ids(rows["id"]))
     return NamedPool(spec, survey, rows, design, None, False, notes, withheld=_WITHHELD)

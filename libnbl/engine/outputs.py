@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from libnbl.analysis.metric import Metric
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.cache.versions import FORMAT_VERSION, SAMPLING_VERSION
+from libnbl.datasets.dataset import map_rows, release_memory
 from libnbl.datasets.listing import printable
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.engine.feature_set import FeatureSet
@@ -36,6 +37,7 @@ _PACKAGES = ("libnbl", "numpy", "scipy", "scikit-learn", "pyarrow", "pillow", "t
 
 def write_results(plan: Plan) -> Results:
     """Write the saved heads, the tables and the advice. `study.json` comes last, since it names the others."""
+    release_memory()
     rows = {label: _rows(data) for label, data in plan.datasets.items()}
     folder, tables = plan.folder, _tables(plan, rows)
     results = Results(folder.path, _record(plan, list(tables)), tables)
@@ -53,6 +55,7 @@ def write_results(plan: Plan) -> Results:
     results = replace(results, record=results.record.model_copy(update=update))
     for name, table in tables.items():
         folder.write_table(f"{name}.parquet", table)
+        release_memory()
     folder.write_text(ADVICE, results.advice.model_dump_json(indent=2) + "\n")
     folder.write_text(RECORD, results.record.model_dump_json(indent=2) + "\n")
     current = {SPLITS, *(f"{name}.parquet" for name in tables)}
@@ -90,13 +93,13 @@ def _rows(data: PreparedDataset) -> pa.Table:
     """List the dataset's rows in the design's order, which is also that of the bits in `correctness.parquet`."""
     rows, design = data.rows, data.design
     is_file = "file" in rows.column_names and "position" not in rows.column_names
-    paths = [printable(os.fsdecode(file)) for file in rows["file"].to_pylist()] if is_file else rows["name"]
+    paths = map_rows(lambda file: printable(os.fsdecode(file)), rows["file"]) if is_file else rows["name"]
     return pa.table(
         {
             "dataset": pa.repeat(data.spec.label, len(rows)),
             "path": paths,
             **{name: rows[name] for name in ("label", "role", "id", "pixels_id")},
-            "unit": np.unique(rows["unit"].to_numpy().astype("S"), return_inverse=True)[1],
+            "unit": design.whole_units,
             "copy_group": copy_numbers(rows),
             "scored": np.isin(np.arange(len(rows)), design.scored),
         }

@@ -1,7 +1,5 @@
 """Labels that a model picked are no sample of the data. They are trained on, and kept out of every stated error."""
 
-from collections.abc import Collection
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -50,15 +48,14 @@ def with_random_test_rows(rows: pa.Table, is_given: bool) -> pa.Table:
     return pa.concat_tables([rows.filter(~is_moved), moved])
 
 
-def with_sample_of_pool(rows: pa.Table, unreadable: Collection[str], notes: list[str]) -> pa.Table:
+def with_sample_of_pool(rows: pa.Table, notes: list[str]) -> pa.Table:
     """For a study in which no head learns from unlabelled rows, keep only enough to compare the labelled ones with."""
-    pool, labelled = rows.filter(pc.field("label").is_null()), rows.filter(pc.field("label").is_valid())
-    if not len(pool):
+    if not rows["label"].null_count:
         return rows
+    pool, labelled = rows.filter(pc.field("label").is_null()), rows.filter(pc.field("label").is_valid())
     notes.append(f"Rows with no label, which only semi and auto use, and only for classes: {len(pool):,}.")
     if len(pool) < LEAST_POOL_ROWS or len(rows.filter(BY_MODEL)):
         return labelled
     notes.append(f"Up to {_POOL_ROWS_TO_COMPARE} of those are read, to check that the labels are a random sample.")
     sample = pool.sort_by("id")[:_POOL_ROWS_TO_COMPARE]
-    is_unreadable = pc.is_in(sample["pixels_id"], pa.array(unreadable, pa.string()))
-    return pa.concat_tables([labelled, sample.filter(pc.invert(is_unreadable))])
+    return pa.concat_tables([labelled, sample.filter(~pc.field("is_unreadable"))])

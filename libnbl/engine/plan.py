@@ -54,7 +54,7 @@ class Job:
 
     @property
     def images_left(self) -> int:
-        return len(self.extraction.missing) if self.extraction else 0
+        return self.extraction.images_left if self.extraction else 0
 
 
 class Plan:
@@ -133,7 +133,7 @@ class Plan:
         rows = []
         for job in filter(self._chance, self.jobs):
             for feature_set, agenda in job.agendas:
-                images = len(feature_set.data.rows["id"].unique()) if job.extraction else 0
+                images = feature_set.data.count_distinct() if job.extraction else 0
                 fits, left = (
                     sum("results" in each.tables for each in work) for work in (agenda.work, agenda.unfinished())
                 )

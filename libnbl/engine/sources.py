@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -53,11 +54,20 @@ class Extraction:
         self.read_cache(data)
 
     def read_cache(self, data: DatasetRows) -> None:
-        """Find what is stored of these rows. `missing` gets a row for each distinct image that is not."""
+        """Find what is stored of these rows. `images_left` counts the distinct images that are not."""
         self.data, ids = data, data.rows["pixels_id"]
         variant = [] if ids.equals(data.rows["id"]) else [asdict(data.rendering)]
         self.features = [CachedFeatures(store, self.precision or "float32", ids, *variant) for store in self.stores]
-        self.missing = in_reading_order(data.rows.take(np.concatenate([each.missing() for each in self.features])))
+        self._is_missing = np.zeros(len(ids), bool)
+        for features in self.features:
+            self._is_missing[features.missing()] = True
+        self.images_left = data.count_distinct(self._is_missing)
+        vars(self).pop("missing", None)
+
+    @cached_property
+    def missing(self) -> pa.Table:
+        """A row for each distinct image that is not stored."""
+        return self.data.images if self._is_missing.all() else in_reading_order(self.data.rows.filter(self._is_missing))
 
     def outputs(self) -> Iterator[Output]:
         for output, identity, features in zip(self.backbone.outputs, self.identities, self.features, strict=True):

@@ -13,6 +13,7 @@ from libnbl.config.keys import DatasetSpec
 from libnbl.copies.feature_rows import near_copies
 from libnbl.curves.targets import TARGETS
 from libnbl.datasets import Dataset
+from libnbl.datasets.dataset import map_rows, release_memory
 from libnbl.datasets.images import SAMPLE_SIZE, ImageOptions, Rendering, aspect_ratio, find_rendering
 from libnbl.errors import InputError
 from libnbl.hashing import digest_values
@@ -45,6 +46,7 @@ class Survey:
 
 def survey(source: Dataset, options: DatasetSpec, earlier: Rendering | None) -> Survey:
     """`earlier` is the rendering of this dataset's last run, which is kept while it still serves."""
+    release_memory()
     if not (read_images := source.read_images):
         if given := [key for key in ImageOptions.model_fields if getattr(options, key) is not None]:
             raise InputError(f"{given[0]} is for images, and this dataset is a table of features")
@@ -60,9 +62,12 @@ def survey(source: Dataset, options: DatasetSpec, earlier: Rendering | None) -> 
     def with_pixel_ids(rows: pa.Table) -> pa.Table:
         if not rendering.changes(pc.all(rows["plain"]).as_py() is not False):
             return rows.append_column("pixels_id", rows["id"])
-        pairs = zip(rows["id"].to_pylist(), rows["plain"].to_pylist(), strict=True)
-        ids = [digest_values(name, fields) if rendering.changes(plain) else name for name, plain in pairs]
-        return rows.append_column("pixels_id", pa.array(ids, pa.string()))
+        ids = map_rows(
+            lambda name, plain: digest_values(name, fields) if rendering.changes(plain) else name,
+            rows["id"],
+            rows["plain"],
+        )
+        return rows.append_column("pixels_id", ids)
 
     deep = source.rows.filter(~pc.field("plain"))
     plain_share = 1 - len(deep) / max(1, len(source.rows))
@@ -77,7 +82,7 @@ def _near_copies(source: Dataset) -> dict[str, str] | None:
     if source.features is None or not TARGETS[source.target].has_independent_rows:
         return None
     rows = pa.concat_tables(filter(None, [source.rows, source.validation_rows]))
-    ids = rows["id"].take(pc.index_in(np.arange(len(source.features)), rows["position"]))
-    firsts = ids.take(near_copies(len(source.features), source.features.read))
+    own, places = np.arange(len(source.features)), near_copies(len(source.features), source.features.read)
+    ids, firsts = (rows["id"].take(pc.index_in(each[places != own], rows["position"])) for each in (own, places))
     pairs = pa.table({"id": ids, "first": firsts}).filter(pc.not_equal(ids, firsts))
     return dict(zip(*pairs.to_pydict().values(), strict=True)) or None

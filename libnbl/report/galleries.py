@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.curves.targets import TARGETS
+from libnbl.datasets.dataset import ranks
 from libnbl.report.classes import predictions_of
 from libnbl.report.names import Names
 from libnbl.report.section import Card, Gallery, Section
@@ -63,8 +65,11 @@ def _copies(rows: pa.Table, noun: str) -> Gallery:
         if "copy_group" in rows.column_names
         else rows["id"]
     )
+    numbers = ranks(keys)
+    has_copy = np.bincount(numbers)[numbers] > 1
+    rows, keys = rows.filter(has_copy), keys.filter(has_copy)
     counts = [("label", "count_distinct"), ("role", "count_distinct"), ([], "count_all")]
-    sets = rows.append_column("key", keys).group_by("key").aggregate(counts).filter(pc.field("count_all") > 1)
+    sets = rows.append_column("key", keys).group_by("key").aggregate(counts)
     order = [(name, "descending") for name in ("label_count_distinct", "role_count_distinct", "count_all", "key")]
     cards = [_card_of_copies(rows.filter(pc.equal(keys, key))) for key in sets.sort_by(order)["key"][:_MOST_SETS]]
     note = f"Sets of identical or nearly identical {noun}: {len(sets):,}."
