@@ -6,11 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from libnbl.datasets.array_files import ARRAY_FORMATS
 from libnbl.datasets.columns import are_serial_numbers, is_text, label_recodings, name_order
-from libnbl.datasets.dataset import Dataset, Part, check_row_count, counted, make_rows, map_rows, part_called, row_names
+from libnbl.datasets.dataset import (
+    Dataset,
+    Part,
+    check_row_count,
+    counted,
+    make_rows,
+    map_rows,
+    part_called,
+    ranks,
+    row_names,
+)
 from libnbl.datasets.feature_files import (
     SUFFIXES,
     FeatureFile,
@@ -66,7 +75,7 @@ def open_features(path: Path, options: ReadOptions) -> Dataset:
     )
     if has_sequences:
         ids, groups = _number_tokens(raws, roles, ids.to_pylist(), groups.to_pylist())
-    elif pc.count_distinct(ids).as_py() < len(ids) and _rows_tie_by_chance(tables[0].features):
+    elif ranks(ids).max() + 1 < len(ids) and _rows_tie_by_chance(tables[0].features):
         ids = _numbered(ids, roles)
     names = pa.concat_arrays([row_names(raw.path.name, raw.count) for raw in raws])
     rows = make_rows(ids, names, roles.labels, "train", groups, roles.picked, position=np.arange(len(ids)))

@@ -20,8 +20,7 @@ Counts = Counter[tuple[str, str]]  # By label and predicted class.
 
 def predictions_of(results: Results, dataset: str) -> pa.Table | None:
     """Give a dataset's held-out predictions, which a folder of format 1 lacks."""
-    table = results.tables.get("predictions")
-    return (table.filter(pc.field("dataset") == dataset) or None) if table else None
+    return results.of_dataset("predictions", dataset) or None
 
 
 def origin_of_predictions(results: Results, names: Names, dataset: str, count: int) -> str:

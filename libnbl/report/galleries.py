@@ -22,7 +22,8 @@ _ROLES = {"train": "training", "pool": "unlabelled"}
 def galleries_section(results: Results, names: Names, dataset: str) -> Section:
     if "rows" not in results.tables:
         return Section("")
-    rows, noun = results.tables["rows"].filter(pc.field("dataset") == dataset), names.row_noun(dataset)
+    rows: pa.Table = results.of_dataset("rows", dataset)
+    noun = names.row_noun(dataset)
     shared_folder = os.path.commonprefix([pc.min(rows["path"]).as_py(), pc.max(rows["path"]).as_py()]).rfind("/") + 1  # noqa: RUF071
     rows = rows.append_column("name", pc.utf8_slice_codeunits(rows["path"], shared_folder))
     galleries, spoken = [], TARGETS[results.record.datasets[dataset].target].in_words

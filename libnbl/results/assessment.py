@@ -144,7 +144,7 @@ def assess(data: DatasetRecord, correctness: pa.Table, rows: pa.Table | None) ->
     is_counted = data.folds > 1 and data.metric == "error"
     if (scored := np.count_nonzero(counts)) < max(2, 0 if is_counted else len(counts) / 2):
         withheld = withheld or f"the scored rows have only {scored} of the {len(counts):,} classes"
-    labelled = data.train_rows + data.test_rows if rows is None else len(rows.filter(pc.field("role") != "pool"))
+    labelled = data.train_rows + data.test_rows if rows is None else pc.sum(pc.not_equal(rows["role"], "pool")).as_py()
     unscored, unscored_rows = [name for name, count in zip(data.classes, counts, strict=True) if not count], 0
     if rows is not None and data.folds > 1:
         unscored_rows = len(rows.filter(pc.field("label").cast(pa.string()).isin(pa.array(unscored, pa.string()))))
@@ -180,7 +180,7 @@ def _units_and_labels(data: DatasetRecord, rows: pa.Table | None) -> tuple[Array
         lengths = data.test_lengths or [1] * data.test_rows
         codes = np.arange(len(data.classes)).repeat(data.test_rows_by_class)
         return np.arange(len(lengths)).repeat(lengths), codes[:, None]
-    scored = rows.filter(rows["scored"])
+    scored = rows.select(["unit", "label"]).filter(rows["scored"])
     return scored["unit"].to_numpy(), TARGETS[data.target].answers(scored["label"], data.classes)
 
 
@@ -188,8 +188,11 @@ def _shared_with_training(rows: pa.Table | None, *columns: str) -> Flags:
     """Mark the scored test rows that have a training row's value in any of these columns. A null matches nothing."""
     is_shared = np.array(False)
     if rows is not None:
-        scored, train = rows.filter(rows["scored"]), rows.filter(pc.field("role") == "train")
+        is_test = pc.equal(rows["role"], "test").filter(rows["scored"]).to_numpy()
+        is_training = pc.equal(rows["role"], "train")
         for name in set(columns) & set(rows.column_names):
-            matches = pc.is_in(scored[name], train[name].combine_chunks(), skip_nulls=True)
-            is_shared = is_shared | pc.and_(matches, pc.equal(scored["role"], "test")).to_numpy()
+            # Only the scored rows, which are the fewer, go into a hash table.
+            scored = rows[name].filter(rows["scored"])
+            shared = rows[name].filter(pc.and_(is_training, pc.is_in(rows[name], scored, skip_nulls=True)))
+            is_shared = is_shared | (is_test & pc.is_in(scored, shared, skip_nulls=True).to_numpy())
     return is_shared

@@ -94,14 +94,23 @@ class Results:
             raise InputError(f"{self.folder} has no held-out predictions; run the study again, which adds them")
         return self.tables["predictions"]
 
+    def of_dataset(self, table: str, dataset: str) -> pa.Table | None:
+        """Give one dataset's rows of a table, or None if the folder lacks the table."""
+        if (found := self.tables.get(table)) is None:
+            return None
+        is_own = pc.equal(found["dataset"], dataset)
+        places = np.flatnonzero(is_own.fill_null(False))
+        # They usually lie together, and a slice takes no memory.
+        is_run = len(places) and places[-1] - places[0] + 1 == len(places)
+        return found.slice(places[0], len(places)) if is_run else found.filter(is_own)
+
     @cached_property
     def assessments(self) -> dict[str, Assessment]:
         if "correctness" not in self.tables:
             return {}
-        assessments, rows = {}, self.tables.get("rows")
+        assessments = {}
         for label, data in self.record.datasets.items():
-            own = pc.field("dataset") == label
-            if found := assess(data, self.tables["correctness"].filter(own), rows and rows.filter(own)):
+            if found := assess(data, self.of_dataset("correctness", label), self.of_dataset("rows", label)):
                 assessments[label] = found
         return assessments
 
