@@ -182,6 +182,7 @@ def main(arguments: Sequence[str] | None = None, *, default_study: _StudyName = 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot print.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "0")  # Arrow's allocator would keep hundreds of freed megabytes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     ownership = OWNS_PROCESS.set(True)
     try:

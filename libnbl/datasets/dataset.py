@@ -1,8 +1,10 @@
 """What every source gives: a table of rows, and a way to reach each row's image or features."""
 
+import ctypes
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -108,8 +110,10 @@ def map_rows(function: Callable[..., str | None], *columns: pa.Array | pa.Chunke
 
 
 def release_memory() -> None:
-    """Hand freed tables back to the system. Arrow would keep them a while, and NumPy cannot reuse them."""
+    """Hand freed tables back to the system. Arrow and NumPy would each keep their own, out of the other's reach."""
     pa.default_memory_pool().release_unused()
+    with suppress(AttributeError, TypeError):  # Only glibc has this.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def ranks(column: pa.Array | pa.ChunkedArray) -> Integers:

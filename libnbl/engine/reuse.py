@@ -23,11 +23,11 @@ def reusing(build: Callable[[Shelf], Extraction], cache: Shelf, other: Path) -> 
     extraction then reads from `other` if that has more of the images.
     """
     own = build(cache)
-    if not len(own.missing) or not Path(other, "features", own.stores[0].key).is_dir():
+    if not own.images_left or not Path(other, "features", own.stores[0].key).is_dir():
         return own
     found = build(Shelf(str(other), read_only=True))
     if cache.read_only or not found.precision:
-        return min(own, found, key=lambda extraction: len(extraction.missing))
+        return min(own, found, key=lambda extraction: extraction.images_left)
     ids = own.data.rows["pixels_id"].combine_chunks()
     for source, target in zip(found.stores, own.stores, strict=True):
         for kind, wanted in ((found.precision, own.missing["pixels_id"].combine_chunks()), ("auto", ids)):
