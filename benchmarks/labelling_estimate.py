@@ -33,12 +33,12 @@ def one_run(X: np.ndarray, y: np.ndarray, batches: int, seed: int) -> tuple[Stan
         collection = Collection(libnbl.Study(datasets=[file], find_copies=False), Path(scratch, "labels.csv"), [])
         sample, paths = Extractor(collection, Progress()).sample(), collection.file.names.paths
         for _ in range(batches):
-            batch = sample.choose(collection.answers(), BATCH_ROWS)
+            batch = sample.choose(collection.answers(), None, BATCH_ROWS)
             picks = zip(batch.rows, np.where(batch.is_random, "random", "model").tolist(), strict=True)
             given = {paths[row]: Entry(str(y[rows[row]]), "labelled", picked) for row, picked in picks}
             collection.file.update(lambda _, given=given: given)
         answers = collection.answers()
-        standing = assess_labels(collection, sample, answers, threading.Event())
+        standing = assess_labels(collection, sample, answers, None, threading.Event())
         collection.file.forget()
     labelled = rows[list(answers.labels)]
     head = libnbl.Auto().fit(X[labelled], y[labelled], pool=X[np.setdiff1d(rows, labelled)])
@@ -57,9 +57,8 @@ def main() -> bool:
         runs = [one_run(X, y, options.batches, seed) for seed in range(options.runs)]
         holds = [standing.error.low <= error <= standing.error.high for standing, error in runs]
         shown, low, high, true = np.mean([(*vars(standing.error).values(), error) for standing, error in runs], axis=0)
-        print(
-            f"{file.stem}: shown {shown:.1%} ({low:.1%} to {high:.1%}), true {true:.1%}, held in {sum(holds)}/{len(holds)}"
-        )
+        counts = f"held in {sum(holds)} of {len(holds)}"
+        print(f"{file.stem}: shown {shown:.1%} ({low:.1%} to {high:.1%}), true {true:.1%}, {counts}")
         covered += holds
     return verdict(
         f"the range held the true error in {LEAST_COVERAGE:.0%} of the runs", np.mean(covered) >= LEAST_COVERAGE

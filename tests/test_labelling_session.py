@@ -1,6 +1,7 @@
 """What the labelling page keeps and estimates, without the page."""
 
 import io
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ from support import wait_for
 import libnbl
 from libnbl.annotation.session import Answer
 from libnbl.api import labelling_session
+from libnbl.config.loading import load_study
 from libnbl.datasets import open_dataset
 from libnbl.errors import InputError
 
@@ -194,3 +196,22 @@ def test_the_estimate_rests_on_the_random_rows_and_suspects_come_back_once(tmp_p
         assert all(each.name in wrong and each.guess == truth(each.name) for each in suspects)
         session.save([(each.row, each.answer, Answer(each.answer.label, "checked")) for each in suspects])
         assert not {each.row for each in suspects} & {each.row for each in batch_of(session)}
+
+
+@pytest.mark.slow
+def test_class_names_give_guesses_before_any_label(tmp_path):
+    colours, random = {"red": (200, 20, 20), "green": (20, 160, 20), "blue": (20, 20, 200)}, np.random.default_rng(0)
+    for number, (name, colour) in enumerate(list(colours.items()) * 3):
+        pixels = np.clip(colour + random.normal(0, 12, (64, 64, 3)), 0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"{number}-{name}.png")
+    backbone = "open_clip:hf-hub:timm/vit_base_patch32_clip_224.openai"
+    keys = {"precision": "float32", "class_names": {"red": "red wall", "green": "green wall"}}
+    with labelling_session(tmp_path, backbone=backbone, set=keys) as session:
+        assert {each.guess for each in batch_of(session)} == {"red", "green"}
+        session.add_class("blue")
+        wait_for(lambda: "blue" in session.extractor.names, "the new name")
+    with labelling_session(tmp_path, backbone=backbone, set=keys) as session:
+        assert [each.guess for each in batch_of(session)] == [truth(each.name) for each in batch_of(session)]
+    assert not labels_in(tmp_path / "labels.csv")
+    settings = [word for word in shlex.split(session.collection.run_command) if "=" in word]
+    assert load_study(None, [tmp_path], settings=settings).datasets[0].class_names == keys["class_names"]

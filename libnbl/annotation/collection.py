@@ -49,7 +49,7 @@ class Collection:
     def __init__(self, study: Study, path: Path, classes: Sequence[str], cache: str = "") -> None:
         (spec,), self.cache = study.datasets, cache
         self.study, self.spec = study, spec
-        self.classes = self.checked_classes(classes)
+        self.classes = self.checked_classes([*classes, *(spec.class_names or ())])
         check_label_file(path)
         scheme, _, location = spec.name.partition(":")
         is_the_dataset = Path(location).resolve() == path.resolve()
@@ -134,4 +134,7 @@ def _as_setting(value: object) -> str:
     """Write a value as `--set` reads it."""
     if isinstance(value, tuple) and len(value) == 1 and "," not in str(value[0]):
         (value,) = value
+    if isinstance(value, dict):
+        pairs = (" = ".join(json.dumps(each, ensure_ascii=False) for each in pair) for pair in value.items())
+        return f"{{{', '.join(pairs)}}}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -12,6 +12,7 @@ from libnbl.analysis.intervals import Errors, Estimate, Scoring
 from libnbl.annotation.collection import Answers, Collection
 from libnbl.annotation.features import Sample
 from libnbl.config.keys import HeadSpec
+from libnbl.config.study import Study
 from libnbl.curves.cross_prediction import CrossPrediction
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.metrics import unpack_correct
@@ -20,6 +21,7 @@ from libnbl.datasets.extra_labels import with_entries
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.picking import LEAST_RANDOM_ROWS, WITHHELD
 from libnbl.errors import InputError
+from libnbl.heads.names import ClassVectors
 
 _HEAD = "auto"
 # Enough unlabelled rows for most of their benefit, and few enough that the fits end before the next batch does.
@@ -46,7 +48,9 @@ class Standing:
     suspects: dict[int, tuple[str, str]] = field(default_factory=dict)
 
 
-def assess_labels(collection: Collection, sample: Sample, answers: Answers, stop: threading.Event) -> Standing | None:
+def assess_labels(
+    collection: Collection, sample: Sample, answers: Answers, names: ClassVectors | None, stop: threading.Event
+) -> Standing | None:
     """Estimate the error as a study would, from the rows picked at random. Returns None once `stop` is set."""
     count = len(answers.labels)
     try:
@@ -58,6 +62,8 @@ def assess_labels(collection: Collection, sample: Sample, answers: Answers, stop
     design, rows = data.design, data.rows["row"].to_numpy()
     evaluation = Evaluation(design, sample.matrix[sample.places[rows]], with_pool=True)
     head = collection.study.make_head(HeadSpec(name=_HEAD))
+    if names and names.keys() >= set(data.classes):
+        head = head.with_names({label: names[label] for label in data.classes})
 
     scoring, curve = Scoring(design.units[design.scored], is_cross_validated=design.is_cross_validated), {}
     for m in sorted({design.sizes[-1] // share for share in _SHARES_OF_LABELS}):
@@ -100,5 +106,5 @@ def _prepared(collection: Collection, sample: Sample, answers: Answers) -> Prepa
     drawn = sample.rows[sample.is_drawn]
     is_used[drawn[~is_used[drawn]][:_POOL_ROWS]] = True
     source = replace(source, rows=rows.append_column("row", [numbers]).filter(is_used), validation_rows=None)
-    study = collection.study.model_copy(update={"heads": (HeadSpec(name=_HEAD),), "seeds": 1})
+    study = Study(heads=[_HEAD], seeds=1, datasets=[collection.spec], backbones=collection.study.backbones)
     return prepare(collection.spec, replace(collection.data.survey, source=source), study, {}, {})

@@ -1,6 +1,6 @@
 """The features of a dataset that is being labelled. They may be used while the rest are still being extracted."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +17,14 @@ from libnbl.config.placement import resolve_placement
 from libnbl.curves.active import Batch, Chooser
 from libnbl.datasets.dataset import counted
 from libnbl.engine import extraction as bodies
+from libnbl.engine.class_names import class_vectors
 from libnbl.engine.dataset import DatasetRows
 from libnbl.engine.executor import Allocation, InProcess, usable_cores
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing
 from libnbl.engine.sources import Extraction, ready_output
 from libnbl.errors import InputError
+from libnbl.heads.names import ClassVectors
 
 # Labelling starts with this many images.
 FIRST_IMAGES = 256
@@ -46,34 +48,37 @@ class Sample:
         self._is_test = table["test"].to_numpy()
         self._chooser = Chooser(matrix, keys=np.array([int(each[:16], 16) for each in ids.to_pylist()], np.uint64))
 
-    def choose(self, answers: Answers, count: int, also_asked: Sequence[int] = ()) -> Batch:
+    def choose(self, answers: Answers, names: ClassVectors | None, count: int, also_asked: Sequence[int] = ()) -> Batch:
         """Choose up to `count` rows that have not been asked for. Test rows are neither chosen nor learned from."""
         is_open = self.is_drawn.copy()
         taken = self.places[np.array([*answers.asked, *also_asked, *np.flatnonzero(self._is_test)], np.intp)]
         is_open[taken[taken >= 0]] = False
-        batch = self._among(answers, is_open, count)
+        batch = self._among(answers, names, is_open, count)
         return batch._replace(rows=self.rows[batch.rows])
 
-    def guesses(self, answers: Answers, rows: Sequence[int]) -> dict[int, str]:
+    def guesses(self, answers: Answers, names: ClassVectors | None, rows: Sequence[int]) -> dict[int, str]:
         """Guess the labels of those of these rows that have features, if there is anything to guess from."""
         places = set(self.places[list(rows)].tolist()) - {-1}
-        batch = self._among(answers, np.isin(np.arange(len(self.rows)), list(places)), len(places))
+        batch = self._among(answers, names, np.isin(np.arange(len(self.rows)), list(places)), len(places))
         found = {} if batch.guesses is None else dict(zip(batch.rows.tolist(), batch.guesses.tolist(), strict=True))
         return {row: found[self.places[row]] for row in rows if self.places[row] in found}
 
-    def _among(self, answers: Answers, is_open: Flags, count: int) -> Batch:
+    def _among(self, answers: Answers, names: ClassVectors | None, is_open: Flags, count: int) -> Batch:
         known = {
             int(self.places[row]): label
             for row, label in answers.labels.items()
             if self.places[row] >= 0 and not self._is_test[row]
         }
-        return self._chooser.next_batch(list(known), list(known.values()), count, excluded=np.flatnonzero(~is_open))
+        return self._chooser.next_batch(
+            list(known), list(known.values()), count, excluded=np.flatnonzero(~is_open), class_vectors=names
+        )
 
 
 class Extractor:
     """Runs the study's first backbone over a collection, with the code and the cache keys of a study.
 
-    `left` counts the distinct images that are yet to be extracted, of `total`.
+    `left` counts the distinct images that are yet to be extracted, of `total`. `names` has the vectors of the class
+    names that were last read, if the backbone has a text tower.
     """
 
     def __init__(self, collection: Collection, progress: Progress) -> None:
@@ -83,6 +88,8 @@ class Extractor:
         self._data = DatasetRows(collection.spec, collection.data.survey, rows.take(self._order))
         self.total, self.left = len(self._order), 0
         self.extraction: Extraction | None = None
+        self.names: ClassVectors | None = None
+        self._progress, self._classes_read, self._reads_names = progress, set[str](), True
         if not self._data.source.read_images:
             return
         name = self._data.survey.settled(study.backbones[0].preprocessing or study.preprocessing)
@@ -104,6 +111,18 @@ class Extractor:
         names = self._data.rows["name"].filter(self._is_unreadable()).to_pylist()
         advice = "A study needs them removed, or --set skip_unreadable=true."
         return counted("Images that cannot be read, and are never asked for", names, advice)
+
+    def read_names(self, classes: Iterable[str]) -> None:
+        """Pass the names through the backbone's text tower, unless they are those that it read last."""
+        if not self.extraction or not self._reads_names or (wanted := set(classes)) == self._classes_read:
+            return
+        backbone, words = self.extraction.backbone, self.collection.spec.class_names
+        try:
+            self.names = class_vectors(backbone, sorted(wanted), self._cache, words, backbone.outputs[0]) or None
+        except InputError as error:
+            self.names, self._reads_names = None, False
+            self._progress.say(f"{self.extraction.spec.label} does without class names, because {error}.")
+        self._classes_read = wanted
 
     def extract(self, first: Sequence[int] | None = None) -> Generator[int, None, None]:
         """Extract what is missing, and yield the number of images in each shard once it is stored.

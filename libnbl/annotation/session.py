@@ -23,6 +23,7 @@ from libnbl.errors import InputError, first_line
 BATCH_ROWS, _SUSPECTS_PER_BATCH = 24, 4
 # The estimate waits this long, so that it does not slow the pictures of a new batch.
 _SECONDS_FOR_PICTURES = 0.5
+_SECONDS_BETWEEN_LOOKS = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -99,7 +100,7 @@ class Session:
                 return None
             answers = self.collection.answers()
             if not answers.waiting:
-                chosen = sample.choose(answers, BATCH_ROWS, self.collection.asked_elsewhere)
+                chosen = sample.choose(answers, self.extractor.names, BATCH_ROWS, self.collection.asked_elsewhere)
                 rows = chosen.rows.tolist()
                 with self.collection.file.locked():
                     if not self.collection.answers().waiting:  # Another process may have been quicker.
@@ -110,7 +111,7 @@ class Session:
             if not rows and is_extracting:
                 return None
             if any(row not in self._guesses for row in rows):
-                self._guesses = dict.fromkeys(rows) | sample.guesses(answers, rows)
+                self._guesses = dict.fromkeys(rows) | sample.guesses(answers, self.extractor.names, rows)
             self._assess.set()
             names = self.collection.data.rows["name"]
             suspects = [
@@ -127,18 +128,18 @@ class Session:
         return {row: _answer(answers, row) for row in rows}
 
     def save(self, changes: Sequence[tuple[int, Answer, Answer]]) -> list[int]:
-        """Change each row from the first answer to the second, in one write.
+        """Change each row from the first answer to the second, in one write. A new label adds its class.
 
         Returns the rows that no longer have the first answer. They are left alone, since the user has not seen the
         one that another tab or a spreadsheet gave them.
         """
         collection, paths = self.collection, self.collection.file.names.paths
         with collection.file.locked():
-            answers, classes = collection.answers(), {"", *self._classes()}
-            if unknown := {new.label for _, _, new in changes} - classes:
-                raise InputError(f"there is no class {min(unknown)[:80]!r}")
-            stale = [row for row, old, new in changes if _answer(answers, row) not in (old, new)]
+            for name in sorted({new.label for _, _, new in changes} - {"", *self._classes()}):
+                self.add_class(name)
+            answers = collection.answers()
             seen = collection.file.entries
+            stale = [row for row, old, new in changes if _answer(answers, row) not in (old, new)]
             wanted = {
                 paths[row]: Entry(*new, answers.entries.get(row, Entry()).picked)
                 for row, _, new in changes
@@ -157,8 +158,7 @@ class Session:
         self._set_classes(lambda classes: [each for each in classes if each != name])
 
     def status(self) -> Status:
-        with self.collection.file.locked():
-            answers, classes = self.collection.answers(), self._classes()
+        answers, classes = self.collection.answers(), self._classes()
         counts, picked = Counter(answers.labels.values()), self.collection.data.rows["picked"]
         skipped = [entry.picked for entry in answers.entries.values() if entry.is_skipped]
         how = (answers.entries.get(row, Entry()).picked or picked[row].as_py() for row in answers.labels)
@@ -191,10 +191,11 @@ class Session:
 
     def _classes(self) -> list[str]:
         """List the classes in the order of their keys. A class that only the labels name joins the end for good."""
-        history = self.collection.file.history
-        if new := sorted(set(self.collection.answers().labels.values()) - set(history.classes)):
-            history.add(classes=history.classes + new)
-        return history.classes
+        with self.collection.file.locked():
+            labels, history = self.collection.answers().labels.values(), self.collection.file.history
+            if new := sorted(set(labels) - set(history.classes)):
+                history.add(classes=history.classes + new)
+            return history.classes
 
     def _set_classes(self, change: Callable[[list[str]], list[str]]) -> None:
         """Change the list of classes. Names that a study would merge are spelt as most of the labels spell them."""
@@ -209,7 +210,14 @@ class Session:
                 self.collection.file.history.add(classes=classes)
 
     def _extract(self) -> None:
-        """Extract in a random order, and renew the sample each time that it can double."""
+        """Extract in a random order, and renew the sample each time that it can double.
+
+        New class names are read in this thread too, between shards and afterwards, so that no batch waits for them.
+        """
+
+        def read_names() -> None:
+            with suppress(InputError, OSError):  # The page shows what is wrong with the table.
+                extractor.read_names(self._classes())
 
         def renew(least: int) -> None:
             with suppress(InputError):  # The table may be unreadable just now.
@@ -218,18 +226,22 @@ class Session:
 
         extractor, wanted = self.extractor, self.collection.answers().asked
         try:
+            read_names()
             if extractor.left:
                 renew(FIRST_IMAGES)
             with closing(extractor.extract(wanted)) as shards:
                 for _ in shards:
                     if self._stop.is_set():
                         return
+                    read_names()
                     least = 2 * int(self._sample.is_drawn.sum()) if self._sample else FIRST_IMAGES
                     if extractor.left and extractor.total - extractor.left >= least:
                         renew(least)
             renew(0)
         finally:
             self._is_extracting = False
+        while not self._stop.wait(_SECONDS_BETWEEN_LOOKS):
+            read_names()
 
     def _estimate(self) -> None:
         assessed: tuple[Sample | None, dict[int, str]] = None, {}
@@ -241,7 +253,8 @@ class Session:
                 continue
             if sample and assessed != (sample, answers.labels):
                 self._is_estimating = True
-                self.standing = assess_labels(self.collection, sample, answers, self._stop) or self.standing
+                found = assess_labels(self.collection, sample, answers, self.extractor.names, self._stop)
+                self.standing = found or self.standing
                 assessed, self._is_estimating = (sample, answers.labels), False
 
     def _guarded(self, work: Callable[[], None]) -> None:

@@ -31,6 +31,7 @@ def add_suggestions(collection: Collection, count: int, progress: Progress, *, i
         progress.advance("Extracting", images)
     sample = extractor.sample()
     assert sample, "no least number of images was asked for"
+    extractor.read_names([*collection.classes, *collection.answers().labels.values()])
     for note in extractor.notes:
         progress.say(note)
 
@@ -38,9 +39,9 @@ def add_suggestions(collection: Collection, count: int, progress: Progress, *, i
         answers = collection.answers()
         is_untouched = not any(entry.label or entry.status for entry in answers.entries.values())
         rows = answers.waiting[:count] if is_untouched else []
-        batch = sample.choose(answers, count - len(rows), collection.asked_elsewhere)
+        batch = sample.choose(answers, extractor.names, count - len(rows), collection.asked_elsewhere)
         if not len(batch.rows) and not rows:  # Another table may simply list every row.
-            batch = sample.choose(answers, count)
+            batch = sample.choose(answers, extractor.names, count)
         collection.ask(batch.rows.tolist(), batch.is_random.tolist())
         entries = collection.answers().entries
     rows += batch.rows.tolist()

@@ -22,10 +22,11 @@ function grouped(questions) {
     .map(([title, members]) => ({ title, questions: members }))
     .sort((a, b) => b.questions.length - a.questions.length);
   const lone = byGuess.filter((group) => group.questions.length === 1);
+  const various = { title: "Various", questions: lone.flatMap((group) => group.questions), kind: "various" };
   return [
     { title: "Are these labels right?", questions: questions.filter((each) => each.is_suspect), kind: "suspects" },
     ...byGuess.filter((group) => !lone.includes(group)),
-    ...(lone.length > 1 ? [{ title: "Various", questions: lone.flatMap((group) => group.questions), kind: "various" }] : lone),
+    ...(lone.length > 1 ? [various] : lone),
     { title: "No guesses yet: give each image its class", questions: fresh.filter(({ guess }) => guess === null) },
   ].filter((group) => group.questions.length);
 }

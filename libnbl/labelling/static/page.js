@@ -80,7 +80,7 @@ async function loadBatchIfDone() {
 }
 
 // Shows and saves changes, each of which is a row with its old and its new answer.
-function apply(changes, onFailure, newClass = null) {
+function apply(changes, onFailure) {
   const show = (side) => {
     for (const change of changes) {
       const question = grid.questions.find(({ row }) => row === change.row);
@@ -93,7 +93,7 @@ function apply(changes, onFailure, newClass = null) {
   rememberSteps();
   inTurn(async () => {
     try {
-      await sync({ changes, add_class: newClass });
+      await sync({ changes });
     } catch (error) {
       show("old");
       onFailure();
@@ -116,7 +116,7 @@ function rememberSteps() {
 
 // Gives each question the label that `labelOf` returns. An empty label skips it, which leaves a suspect as it is.
 // Returns whether the answer was taken.
-function answer(questions, labelOf, summary, newClass = null) {
+function answer(questions, labelOf, summary) {
   if (!questions.length || isLoading || performance.now() < shownAt + MS_TO_SEE_A_BATCH) return false;
   const changes = questions.map((question) => {
     const name = labelOf(question) || (question.is_suspect ? question.answer.label : "");
@@ -125,7 +125,7 @@ function answer(questions, labelOf, summary, newClass = null) {
   });
   const step = { changes, questions: grid.questions };
   undoSteps.push(step);
-  apply(changes, () => undoSteps.includes(step) && undoSteps.splice(undoSteps.indexOf(step), 1), newClass);
+  apply(changes, () => undoSteps.includes(step) && undoSteps.splice(undoSteps.indexOf(step), 1));
   notify(`${summary}: ${questions.length} ${questions.length > 1 ? "images" : "image"}`);
   grid.advance();
   return true;
@@ -159,7 +159,7 @@ function undo() {
 
 function chooseClass(isAdding) {
   findClass(classes, isAdding, (name, isNew, shouldLabel) => {
-    if (shouldLabel && answer(grid.selected, () => name, name, isNew ? name : null)) return;
+    if (shouldLabel && answer(grid.selected, () => name, name)) return;
     if (isNew) inTurn(() => sync({ add_class: name }).catch((error) => notify(error.message, true)));
   });
 }
