@@ -19,10 +19,10 @@ from libnbl.annotation.features import Extractor
 from libnbl.annotation.session import Session
 from libnbl.annotation.suggestions import add_suggestions, refuse_if_all_labelled
 from libnbl.config.loading import defining_file, load_study
-from libnbl.config.placement import resolve_placement
+from libnbl.config.placement import Placement, resolve_placement
 from libnbl.config.study import Study
 from libnbl.datasets import holds_images
-from libnbl.engine.choice import executor_for
+from libnbl.engine.choice import check_cap, executor_for
 from libnbl.engine.outputs import write_results
 from libnbl.engine.pipeline import Pipeline
 from libnbl.engine.plan import Plan, make_plan
@@ -56,6 +56,7 @@ def run(
     address: str | None = None,
     tracking_uri: str | None = None,
     gpus: int | None = None,
+    memory: int | str | None = None,
     verbose: bool = False,
     progress: bool = True,
     upload_images: bool = False,
@@ -81,6 +82,9 @@ def run(
         An MLflow store. The default is MLFLOW_TRACKING_URI, or else OUT/mlflow.db.
     gpus : int, optional
         How many GPUs to use, which an autoscaling cluster then starts. The default is all that are there.
+    memory : str or int, optional
+        The most that a run on this machine may use, all its processes together, such as "3G" or a number of bytes.
+        The default is what is free. Features that do not fit are read in blocks. A cluster keeps its own limits.
     verbose : bool, default=False
         Print the messages of the logger "libnbl", which has the traceback of each failed fit.
     progress : bool, default=True
@@ -109,9 +113,9 @@ def run(
     """
     display = Display(quiet=not progress)
     with _as_guest(verbose):
-        plan = _plan(
-            study, dataset, backbone, set, out, cache, address, tracking_uri, gpus, display, download=True, write=True
-        )
+        loaded = _load(study, dataset, backbone, set)
+        placement = resolve_placement(loaded.name, out, cache, address, tracking_uri, gpus, memory)
+        plan = _plan(study, loaded, placement, display, download=True, write=True)
         if not plan.jobs and not plan.general.work:
             raise InputError(f"no backbone has its weights: {', '.join(plan.missing)}")
         plan.folder.claim(_sources(study, plan))
@@ -147,6 +151,7 @@ def plan(
     address: str | None = None,
     tracking_uri: str | None = None,
     gpus: int | None = None,
+    memory: int | str | None = None,
     verbose: bool = False,
     progress: bool = False,
     download: bool = False,
@@ -155,7 +160,7 @@ def plan(
 
     Parameters
     ----------
-    study, dataset, backbone, set, out, cache, address, tracking_uri, gpus, verbose
+    study, dataset, backbone, set, out, cache, address, tracking_uri, gpus, memory, verbose
         As for `run`.
     progress : bool, default=False
         Print messages about downloads.
@@ -173,21 +178,9 @@ def plan(
     True
     """
     with _as_guest(verbose):
-        display = Display(quiet=not progress)
-        return _plan(
-            study,
-            dataset,
-            backbone,
-            set,
-            out,
-            cache,
-            address,
-            tracking_uri,
-            gpus,
-            display,
-            download=download,
-            write=False,
-        )
+        loaded = _load(study, dataset, backbone, set)
+        placement = resolve_placement(loaded.name, out, cache, address, tracking_uri, gpus, memory)
+        return _plan(study, loaded, placement, Display(quiet=not progress), download=download, write=False)
 
 
 def load(folder: PathLike) -> Results:
@@ -327,37 +320,32 @@ def serve_tracking(path: Path, port: int | None) -> int:
     return serve(path, folder.owner, port, Display().say)
 
 
+def _load(source: Study | PathLike | None, *changes: Any) -> Study:
+    """Load a study with new datasets, backbones and settings, each of which may be one value or several."""
+    listed: list[Any] = [[each] if isinstance(each, str | os.PathLike) else each for each in changes]
+    return load_study(source, *listed)
+
+
 def _plan(
     source: Study | PathLike | None,
-    datasets: Any,
-    backbones: Any,
-    settings: Any,
-    out: PathLike | None,
-    cache: PathLike | None,
-    address: str | None,
-    tracking_uri: str | None,
-    gpus: int | None,
+    study: Study,
+    placement: Placement,
     display: Display,
     *,
     download: bool,
     write: bool,
 ) -> Plan:
-    def listed(value: Any) -> Any:
-        return [value] if isinstance(value, str | os.PathLike) else value
-
-    study = load_study(source, listed(datasets), listed(backbones), listed(settings))
-    placement = resolve_placement(
-        study.name, Path(out) if out else None, os.fspath(cache or ""), address, tracking_uri, gpus
-    )
     if placement.tracking_uri:
         check_tracking_uri(placement.tracking_uri)
     with scanning_on_cluster(placement.address):
         plan = make_plan(study, placement, papers.work_for(study), display, download=download, write=write)
-    if not out and (write or not download) and (others := plan.folder.other_sources(_sources(source, plan))):
+    may_collide = placement.is_default_out and (write or not download)
+    if may_collide and (others := plan.folder.other_sources(_sources(source, plan))):
         raise InputError(
             f"{placement.out} holds another study, of {some(others, 2)}; "
             f"give --out a new folder, or --out {placement.out} to run this one there"
         )
+    check_cap(plan)
     return plan
 
 

@@ -221,7 +221,7 @@ def test_a_study_under_a_cap_on_addresses_does_without_ray():
     script = (
         "import resource, types, psutil; from libnbl.engine.choice import executor_for;"
         "resource.setrlimit(resource.RLIMIT_AS, (psutil.virtual_memory().total - 1, -1));"
-        "place = types.SimpleNamespace(address=None, gpus=0);"
+        "place = types.SimpleNamespace(address=None, gpus=0, memory=None);"
         "plan = types.SimpleNamespace(placement=place, seconds_left=lambda: 1e6, has_images_for_a_network=False);"
         "print(type(executor_for(plan).__enter__()).__name__)"
     )

@@ -52,8 +52,8 @@ def test_a_network_takes_a_gpu_and_a_fit_takes_a_core():
 
 def test_a_task_declares_its_memory_and_takes_the_cores_that_it_would_leave_idle():
     laptop = Capacity(cpus=16, node_memory=8 * GIB, node_cpus=16)
-    assert laptop.allocate(Task("", print, wants_gpu=True, memory=2 * GIB - 1)) == (4, 0, 2 * GIB)
-    assert laptop.allocate(Task("", print, memory=100 * GIB)) == (16, 0, 8 * GIB)
+    assert laptop.allocate(Task("", print, wants_gpu=True, memory=2 * GIB - 1))[:3] == (4, 0, 2 * GIB)
+    assert laptop.allocate(Task("", print, memory=100 * GIB))[:3] == (16, 0, 8 * GIB)
 
 
 @given(tasks=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9)), min_size=1, max_size=30), cpus=st.integers(1, 4))

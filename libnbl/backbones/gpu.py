@@ -41,4 +41,8 @@ def on_gpu_if_worthwhile(features: Floats, class_count: int) -> Tensor:
     """Return the features on the GPU, or as they are if the problem is small."""
     if features.size * class_count < LEAST_MULTIPLIES_FOR_A_GPU:
         return features
-    return torch.tensor(features, device=find_gpu().device)
+    return on_gpu(features)
+
+
+def on_gpu(values: Floats) -> Tensor:
+    return torch.tensor(values, device=find_gpu().device)

@@ -57,6 +57,10 @@ class Team(ABC):
     def release(self, key: int) -> None:
         """Free what is kept of the blocks of the cut with this key."""
 
+    @abstractmethod
+    def close(self) -> None:
+        """Free all that is kept. The team takes no more calls."""
+
 
 @dataclass
 class _Kept:
@@ -73,7 +77,8 @@ class Worker(Team):
     """Computes on blocks of `source` with this many `threads`, and keeps up to `memory` bytes of them between calls.
 
     Rows that do not fit go to a temporary file, and objects that do not fit are rebuilt for every call. With
-    `to_device`, kept blocks are moved by that function, and `memory` is the device's.
+    `to_device`, kept blocks are moved by that function, and `memory` is the device's. A source that has
+    `prefetch` is first told of all the rows that a call will read.
     """
 
     def __init__(self, source: Any, threads: int = 1, memory: float = math.inf, to_device: Call | None = None) -> None:
@@ -84,6 +89,9 @@ class Worker(Team):
     def total(self, cut: Cut, call: Call, blocks: Sequence[int] | None = None) -> Any:
         """Add up over these `blocks`, by default all, and forget the cut's others."""
         blocks = range(cut.count) if blocks is None else blocks
+        unread = [block for block in blocks if block not in self._kept.get(cut.key, ())]
+        if unread and hasattr(self.source, "prefetch"):
+            self.source.prefetch(np.concatenate([cut.numbers[cut.span(block)] for block in unread]))
         move = self.to_device if cut.make and cut.may_use_gpus else None
         if cut.make:
             self._make_room(cut, blocks)
@@ -101,6 +109,10 @@ class Worker(Team):
 
     def release(self, key: int) -> None:
         self._kept.pop(key, None)
+
+    def close(self) -> None:
+        self._kept.clear()
+        self._pool.shutdown()
 
     def _make_room(self, cut: Cut, blocks: Sequence[int]) -> None:
         """Decide what to keep of each new block. Objects come first, since rows are quick to map from a file."""

@@ -48,6 +48,8 @@ class Options:
     """An MLflow store; by default MLFLOW_TRACKING_URI, or else OUT/mlflow.db."""
     gpus: int | None = None
     """How many GPUs to use, which an autoscaling cluster then starts; by default all that are there."""
+    memory: str | None = None
+    """The most that a run on this machine may use, all its processes together, such as 3G; by default what is free."""
     verbose: _Flag = False
     """Print the log, which has the traceback of each failed fit."""
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import psutil
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
 from libnbl.cache.shelf import is_remote
 from libnbl.errors import InputError
@@ -12,30 +12,37 @@ from libnbl.files import expand_home
 
 _SQLITE = "sqlite:///"
 _MOST_GPUS = 4096
+# What the libraries of a run take once they are imported.
+_LIBRARIES = 500_000_000
 
 
 class Placement(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     out: Path
+    is_default_out: bool = False
     cache: str = Field(repr=False)
     address: str | None = None
     tracking_uri: str | None = Field(None, repr=False)
     gpus: int | None = None
+    # The most bytes that a local run's processes may hold, counting what the calling program held before the run.
+    memory: int | None = None
 
 
 def resolve_placement(
     name: str,
-    out: Path | None = None,
-    cache: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
     address: str | None = None,
     tracking_uri: str | None = None,
     gpus: int | None = None,
+    memory: int | str | None = None,
 ) -> Placement:
     """Fill in the defaults for the study of this name, and make every path absolute."""
     if gpus is not None and gpus not in range(_MOST_GPUS + 1):
         raise InputError(f"--gpus must be a whole number from 0 to {_MOST_GPUS:,}, not {gpus!r}")
-    out = _lasting_folder(out or Path("runs", name))
+    is_default_out, cache = not out, os.fspath(cache or "")
+    out = _lasting_folder(Path(out or Path("runs", name)))
     if not cache or not is_remote(cache):
         cache = str(_lasting_folder(Path(cache or out / "cache")))
     tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -43,7 +50,27 @@ def resolve_placement(
         database = Path(tracking_uri.removeprefix(_SQLITE))
         tracking_uri = f"{_SQLITE}{_lasting_folder(database.parent) / database.name}"
     address = address or os.environ.get("RAY_ADDRESS")
-    return Placement(out=out, cache=cache, address=address, tracking_uri=tracking_uri, gpus=gpus)
+    return Placement(
+        out=out,
+        is_default_out=is_default_out,
+        cache=cache,
+        address=address,
+        tracking_uri=tracking_uri,
+        gpus=gpus,
+        memory=_cap(memory),
+    )
+
+
+def _cap(size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    try:
+        cap = int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise InputError(f"--memory must be a size such as 3G or 1500M, not {size!r}") from None
+    if cap < _LIBRARIES:
+        raise InputError(f"--memory {size} is less than the 500M that the libraries take; give a size such as 3G")
+    return cap + max(0, psutil.Process().memory_info().rss - _LIBRARIES)
 
 
 def input_base() -> Path:

@@ -25,7 +25,7 @@ from libnbl.heads.pool import Pool
 from libnbl.heads.tag_labels import rarest_tags, varying
 from libnbl.solvers.chains import run_lengths
 
-_MOST_SCORES_FOR_AUROC = 1 << 25
+MOST_SCORES_FOR_AUROC = 1 << 25
 MAX_TAG_ANSWERS = 30_000_000
 
 # Arrays with an entry for each scored row.
@@ -164,7 +164,7 @@ class Target:
             statistics |= metrics.rank_statistics(predictions.scores, self.codes[rows])
             if predictions.has_probabilities:
                 statistics |= metrics.probability_statistics(predictions.scores, self.codes[rows])
-            if scored_count * len(self.classes) > _MOST_SCORES_FOR_AUROC:
+            if scored_count * len(self.classes) > MOST_SCORES_FOR_AUROC:
                 del statistics["scores"]
         return statistics
 

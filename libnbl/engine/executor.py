@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import logging
 import math
 import os
 from abc import ABC, abstractmethod
@@ -10,11 +11,14 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple
 
+from libnbl.blocks.team import Team
+from libnbl.engine.memory import ceiling, room_under
 from libnbl.errors import RunError
 
 # One task running and one waiting per slot: no worker idles, and a node that joins finds work unassigned.
 TASKS_PER_SLOT = 2
 _MEMORY_STEP = 1 << 28
+_log = logging.getLogger(__name__)
 
 
 class WorkerLost(RunError):
@@ -26,11 +30,17 @@ class Stranded(Exception):
 
 
 class Allocation(NamedTuple):
-    """What one task is given: cores, GPUs and bytes of memory."""
+    """What one task is given: cores, GPUs and bytes of memory.
+
+    A task whose cores or GPUs are in other processes has a `team`, which it calls once to gather them. With
+    `as_threads`, work that can be done in blocks should be, so that all the cores take part.
+    """
 
     cpus: int = 1
     gpus: int = 0
     memory: int = 0
+    team: Callable[[], Team] | None = None
+    as_threads: bool = False
 
 
 class Handle(NamedTuple):
@@ -46,6 +56,9 @@ class Task:
     Tasks start in the order of their `stage`, and within one stage the longest first. One that `wants_gpu` waits for
     a GPU if there are any, and shares it with another if both have `overlaps` set. One with `gpu_memory` takes an
     idle GPU that has as many bytes, but does not wait for one. With `stays_remote` the result is a `Handle`.
+
+    A task that `can_spread` is ready to lead a team on the features in its first argument. It then gets several idle
+    GPUs if one is too small, and otherwise its number of `workers` in cores.
     """
 
     name: str
@@ -58,6 +71,8 @@ class Task:
     overlaps: bool = False
     gpu_memory: int = 0
     stays_remote: bool = False
+    can_spread: bool = False
+    workers: int = 1
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,7 @@ class Capacity:
     """The workers' resources. `node_memory` and `node_cpus` are those of the node with the most memory.
 
     `gpu_memory` is what a fit may take on any GPU that has been tried, and `notes` names the GPUs that are left out.
+    The cores of every node can be shared out in groups of `member_cpus`, and each has `memory_per_cpu` bytes or more.
     """
 
     cpus: int
@@ -74,17 +90,36 @@ class Capacity:
     shared_memory: int = 0
     gpu_memory: float = math.inf
     notes: tuple[str, ...] = ()
+    member_cpus: int = 1
+    memory_per_cpu: int = 0
 
     def slots(self, wants_gpu: bool) -> int:
         """Count the tasks of this kind that can run at once."""
         return self.gpus if wants_gpu and self.gpus else max(1, self.cpus)
+
+    def team_shape(self, cores: int) -> list[int]:
+        """Give the cores of each member of a team that has this many in all."""
+        return [min(self.member_cpus, cores - start) for start in range(0, cores, self.member_cpus)]
+
+    def gpus_for(self, task: Task) -> int:
+        """Count the GPUs that would hold a fit, or return 0 if it should stay on the CPUs."""
+        needed = max(1, math.ceil(task.gpu_memory / self.gpu_memory)) if task.gpu_memory and self.gpu_memory else 0
+        return needed if needed == 1 or task.can_spread else 0
+
+    def can_share(self, size: int) -> bool:
+        """Tell whether features of this many bytes can be held in memory for all tasks to read."""
+        return size <= (0.9 * self.shared_memory or self.node_memory / 3 or math.inf)
 
     def allocate(self, task: Task) -> Allocation:
         # Rounded, because Ray leases workers anew for each distinct demand;
         # and within a node's reach, because a task that fits nowhere waits for ever.
         memory = min((task.memory // _MEMORY_STEP + 1) * _MEMORY_STEP, self.node_memory)
         if task.wants_gpu and self.gpus:
-            return Allocation(0, 1, memory)  # It reserves no cores, and the executor says how many it may use.
+            return Allocation(
+                0, task.workers, memory
+            )  # It reserves no cores, and the executor says how many it may use.
+        if task.workers > 1:
+            return Allocation(task.workers, 0, min(task.memory, task.workers * self.memory_per_cpu))
         # Where memory allows fewer tasks than cores, each takes the cores that would idle.
         at_once = self.node_memory // memory if memory else 1
         return Allocation(max(1, self.node_cpus // at_once), 0, memory)
@@ -131,6 +166,7 @@ class Scheduler(Executor):
     def __init__(self) -> None:
         self._waiting: dict[bool, list[tuple[int, float, int, Task, asyncio.Future[Task]]]] = {True: [], False: []}
         self._running = {True: 0, False: 0}
+        self._teams = 0
         self._kept: dict[Handle, Any] = {}
         self._numbers = count()
 
@@ -155,13 +191,16 @@ class Scheduler(Executor):
             result = await self.execute(
                 replace(admitted, arguments=arguments), self.current_capacity().allocate(admitted)
             )
-        except Stranded:
+        except Stranded as cause:
+            _log.debug("%s must queue again. %s", admitted.name, cause)
             result = Stranded
         finally:
-            self._running[admitted.wants_gpu] -= 1
+            self._count(admitted, -1)
             loop.call_soon(self.admit)
         if result is Stranded:
-            return await self.run(replace(task, gpu_memory=0))
+            # A fit tries the GPUs again only if they have turned out to be smaller than was thought.
+            needs_more = admitted.wants_gpu and self.current_capacity().gpus_for(task) > admitted.workers
+            return await self.run(task if needs_more else replace(task, gpu_memory=0))
         if task.stays_remote:
             self._kept[handle := Handle(next(self._numbers))] = result
             return handle
@@ -173,45 +212,63 @@ class Scheduler(Executor):
     def admit(self) -> None:
         """Start as many waiting tasks as the workers have room for."""
         capacity = self.current_capacity()
-        for wants_gpu, queue in self._waiting.items():
-            while queue and self._running[wants_gpu] < self.tasks_per_slot * capacity.slots(wants_gpu):
-                *_, task, turn = heapq.heappop(queue)
-                if turn.cancelled():
-                    continue
-                if 0 < task.gpu_memory <= capacity.gpu_memory and self._running[True] < capacity.gpus:
-                    task = replace(task, wants_gpu=True, name=f"{task.name}_on_gpu")
-                self._running[task.wants_gpu] += 1
-                turn.set_result(task)
+        for queue in self._waiting.values():
+            while queue:
+                *_, task, turn = queue[0]
+                if not turn.cancelled():
+                    if not (placed := self._placed(task, capacity)):
+                        break
+                    self._count(placed, 1)
+                    turn.set_result(placed)
+                heapq.heappop(queue)
+
+    def _placed(self, task: Task, capacity: Capacity) -> Task | None:
+        """Return the task with the kind and number of workers that it can have now, or None if it must wait."""
+        slots, running = capacity.slots(task.wants_gpu), self._running[task.wants_gpu]
+        workers = min(task.workers, slots)
+        # Tasks that wait at the workers would take each core as it came free, and a team would never get its own.
+        per_slot = 1 if not task.wants_gpu and (workers > 1 or self._teams) else self.tasks_per_slot
+        if 0 < (gpus := capacity.gpus_for(task)) <= capacity.gpus - self._running[True]:
+            return replace(task, wants_gpu=True, workers=gpus, name=f"{task.name}_on_gpu")
+        return replace(task, workers=workers) if running + workers <= per_slot * slots else None
+
+    def _count(self, task: Task, change: int) -> None:
+        self._running[task.wants_gpu] += change * task.workers
+        self._teams += change * (task.workers > 1 and not task.wants_gpu)
 
 
 class InProcess(Scheduler):
-    """Runs one task at a time in this process, for a study that would finish before Ray had started.
+    """Runs one task at a time in this process, for a study that is too short for Ray or has no room for it.
 
+    The process stays under `memory` bytes, by default the machine's, and large fits use this many `threads`.
     With `on_gpu`, it uses this machine's first GPU if there is one, and that gets two shards at once as it does on Ray.
     """
 
     tasks_per_slot = 1
 
-    def __init__(self, *, on_gpu: bool = False) -> None:
+    def __init__(self, *, on_gpu: bool = False, memory: int | None = None, threads: int = 1) -> None:
         super().__init__()
-        self._capacity = Capacity(cpus=1)
+        self.memory, self.threads = memory or ceiling(None), threads
+        self._capacity = Capacity(cpus=1, node_memory=room_under(self.memory))
         if on_gpu:
             from libnbl.backbones.gpu import find_gpu, has_gpu
 
             if has_gpu() and (gpu := find_gpu()).fault:
-                self._capacity = Capacity(cpus=1, notes=(gpu.note("The GPU"),))
+                self._capacity = replace(self._capacity, notes=(gpu.note("The GPU"),))
             elif has_gpu():
-                self._capacity, self.tasks_per_slot = Capacity(1, 1, gpu_memory=gpu.fit_memory), TASKS_PER_SLOT
+                self._capacity = replace(self._capacity, gpus=1, gpu_memory=gpu.fit_memory)
+                self.tasks_per_slot = TASKS_PER_SLOT
 
     def current_capacity(self) -> Capacity:
         return self._capacity
 
     def describe(self, capacity: Capacity) -> str:
-        return "in this process"
+        return "in this process" + f", on {self.threads} threads" * (self.threads > 1)
 
     async def execute(self, task: Task, allocation: Allocation) -> Any:
-        # A network gets every core. A fit gets one, as it does on Ray, so that its sums round the same way.
-        given = Allocation(usable_cores() if task.wants_gpu else 1, allocation.gpus)
+        # A network gets every core. A fit of a short study gets one, as on Ray, so that its sums round the same way.
+        cpus = usable_cores() if task.wants_gpu else self.threads
+        given = Allocation(cpus, allocation.gpus, room_under(self.memory), as_threads=self.threads > 1)
         if given.gpus and task.overlaps:
             return await asyncio.to_thread(task.body, *task.arguments, given)
         return task.body(*task.arguments, given)

@@ -35,6 +35,10 @@ class FeatureSet:
     def uses_pool(self) -> bool:
         return any(head.uses_pool for head in self.heads.values())
 
+    def size(self, usual_width: int = 0) -> int:
+        """Count the bytes of all rows' features. `usual_width` stands in for the width until some are stored."""
+        return 4 * (self.features.width or usual_width) * self.data.design.row_count
+
     def shelf(self, kind: str, *inputs: object) -> Shelf:
         """Give the shelf for work of this kind that depends on these features and `inputs`."""
         return self.cache / kind / digest_values(self.features.key, *inputs)

@@ -13,7 +13,7 @@ from libnbl.curves.fitting import Outcome
 from libnbl.curves.selection_bias import selection_bias
 from libnbl.curves.tag_prediction import cross_predict
 from libnbl.engine.feature_set import FeatureSet
-from libnbl.engine.fits import fit_cost
+from libnbl.engine.fits import fit_cost, scoring_seconds
 from libnbl.engine.work import Cost, Work
 from libnbl.hashing import digest_values
 from libnbl.heads.head import Head, NotSavable
@@ -50,7 +50,10 @@ class FinalFit(Work):
 
     def cost(self, design: Design, width: int) -> Cost:
         one = fit_cost(self.head, len(design.labelled), width, len(design.target.classes), 0, design.row_count)
-        return one._replace(seconds=design.labelled_fold_count * one.seconds)
+        # Every row is then compared with the prototypes and predicted, which takes about as long as scoring it twice.
+        scoring = scoring_seconds(2 * len(design.labelled), width, len(design.target.classes))
+        seconds = design.labelled_fold_count * one.seconds + scoring
+        return one.times(design.labelled_fold_count)._replace(seconds=seconds)
 
     def run(self, evaluation: Evaluation) -> Outcome:
         fitted, head = evaluation.fit_on(self.head, evaluation.design.labelled), self.head

@@ -21,6 +21,7 @@ from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import Outcome, failed
 from libnbl.engine import copies
 from libnbl.engine import extraction as bodies
+from libnbl.engine.choice import check_memory
 from libnbl.engine.executor import Allocation, Capacity, Executor, Handle, Task, WorkerLost
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.narrowing import narrow
@@ -29,6 +30,8 @@ from libnbl.engine.preflight import check_nodes
 from libnbl.engine.progress import Progress
 from libnbl.engine.sources import Extraction, for_workers
 from libnbl.engine.splits import record_sides
+from libnbl.engine.spreading import spread
+from libnbl.engine.stored_rows import StoredRows
 from libnbl.engine.work import Agenda, Cost, Work, run_batch
 
 # The most that a kill can lose, against the cost of a task and its file.
@@ -79,8 +82,12 @@ class Pipeline:
             await self._request_gpus()
         if not self.executor.is_local:
             await check_nodes(self.plan, self.executor)
-        await self._check_networks([job.extraction for job in self.plan.jobs if job.extraction and job.images_left])
+        widths = await self._check_networks(
+            [job.extraction for job in self.plan.jobs if job.extraction and job.images_left]
+        )
         capacity = await self._capacity()
+        if capacity.node_memory:
+            check_memory(self.plan, capacity.node_memory, widths)
         seconds = self.plan.seconds_left(capacity.slots(True), capacity.slots(False))
         self.progress.say(f"Estimated time: about {_duration(seconds)} {self.executor.describe(capacity)}")
         jobs = map(self._run_dataset, self.plan.datasets)
@@ -136,14 +143,16 @@ class Pipeline:
                 self.progress.say(f"{label}: {note}")
         self._is_split[label].set()
 
-    async def _check_networks(self, extractions: Sequence[Extraction]) -> None:
-        """Try every network before using any at length, so that a bad one is refused early."""
+    async def _check_networks(self, extractions: Sequence[Extraction]) -> dict[str, int]:
+        """Try every network before using any at length, so that a bad one is refused early. Returns their widths."""
+        widths = {}
 
         async def check(extraction: Extraction, stage: int) -> None:
             arguments = (extraction.sample(), extraction.precision, extraction.is_settled)
             found = await self.executor.run(_network_task(extraction, bodies.check_network, arguments, stage))
             extraction.precision, extraction.seconds_per_image = found.precision, found.seconds_per_image
             extraction.read_cache(extraction.data)
+            widths[extraction.spec.label] = found.width // len(extraction.backbone.outputs)
             self.progress.say(
                 f"{extraction.spec.label} on {extraction.data.spec.label}: {found.width:,} features in "
                 f"{found.precision}, {1 / found.seconds_per_image:,.1f} images/s per worker ({found.device})"
@@ -155,6 +164,7 @@ class Pipeline:
             warm_up = _network_task(first, bodies.warm_up, (first.sample(),), len(calls))
             calls += [self.executor.run(warm_up) for _ in range(slots - len(calls))]
         await _gather(calls)
+        return widths
 
     async def _run_dataset(self, label: str) -> None:
         async def extract(extractions: Sequence[Extraction]) -> None:
@@ -208,18 +218,19 @@ class Pipeline:
 
     @asynccontextmanager
     async def _shared(self, feature_set: FeatureSet) -> AsyncIterator[Handle]:
-        """Hold a feature set in the workers' shared memory. Sets enter only while they fit in half of it, or alone."""
-        design = feature_set.data.design
-        size, room = (
-            4 * feature_set.features.width * design.row_count,
-            (await self.executor.capacity()).shared_memory // 2,
-        )
+        """Hold a feature set in the workers' shared memory. Sets enter only while they fit in half of it, or alone.
+
+        One that is too large for it stays in its files.
+        """
+        design, capacity = feature_set.data.design, await self.executor.capacity()
+        size, room = feature_set.size(), capacity.shared_memory // 2
         async with self._memory_freed:
             await self._memory_freed.wait_for(lambda: not self._shared_bytes or self._shared_bytes + size <= room)
             self._shared_bytes += size
         try:
-            arguments = (feature_set.features, design, feature_set.uses_pool)
-            task = Task("assemble", assemble, arguments, _BEFORE_ALL_ELSE, memory=2 * size, stays_remote=True)
+            arguments = (feature_set.features, design, feature_set.uses_pool, is_whole := capacity.can_share(size))
+            memory = 2 * size * is_whole
+            task = Task("assemble", assemble, arguments, _BEFORE_ALL_ELSE, memory=memory, stays_remote=True)
             yield (handle := await self.executor.run(task))
             await self.executor.release(handle)
         finally:
@@ -249,16 +260,26 @@ class Pipeline:
             if feature_set:
                 self.listener(feature_set, agenda, finished)
 
-        slots = (await self.executor.capacity()).slots(False)
-        run = partial(run_or_bisect, self.executor, shared, costs, finish)
+        capacity = await self.executor.capacity()
         for stage in agenda.stages():
-            await _gather(map(run, batches(stage, costs, slots)))
+            of_stage = {work.key: costs[work.key] for work in stage}
+            if feature_set:
+                of_stage = spread(of_stage, capacity, self._seconds_beside(feature_set, of_stage, capacity))
+            run = partial(run_or_bisect, self.executor, shared, of_stage, finish)
+            await _gather(map(run, batches(stage, of_stage, capacity.slots(False))))
+
+    def _seconds_beside(self, feature_set: FeatureSet, costs: dict[str, Cost], capacity: Capacity) -> float:
+        """Estimate the work that can run beside this set's: that of the other sets that share the memory with it."""
+        others = sum(bool(agenda.unfinished()) for _, agenda in self.plan.agendas) - 1
+        beside = min(others, capacity.shared_memory // 2 // max(1, feature_set.size()) - 1)
+        return max(0, beside) * sum(cost.seconds for cost in costs.values())
 
 
-def assemble(features: Features, design: Design, with_pool: bool, allocation: Allocation) -> Evaluation:
+def assemble(features: Features, design: Design, with_pool: bool, is_whole: bool, allocation: Allocation) -> Evaluation:
     """Build what all of a feature set's work reads, the pool's graph included. A node holds one copy."""
     with threadpool_limits(allocation.cpus):
-        return Evaluation(design, features.take(np.arange(design.row_count)), with_pool=with_pool)
+        rows = features.take(np.arange(design.row_count)) if is_whole else StoredRows(features, design.row_count)
+        return Evaluation(design, rows, with_pool=with_pool)
 
 
 def shards(images: int, seconds_per_image: float, slots: int, least: int = _LEAST_IMAGES) -> Iterator[Any]:
@@ -277,7 +298,7 @@ def batches(work: Sequence[Work], costs: dict[str, Cost], slots: int) -> Iterato
     for _, of_kind in groupby(work, lambda each: each.shelf):
         batch, total = [], 0.0
         for each in of_kind:
-            if costs[each.key].seconds >= target:
+            if costs[each.key].seconds >= target or costs[each.key].cores > 1:
                 yield [each]
                 continue
             batch.append(each)
@@ -288,6 +309,16 @@ def batches(work: Sequence[Work], costs: dict[str, Cost], slots: int) -> Iterato
             yield batch
 
 
+def task_for(batch: list[Work], shared: Handle | None, costs: dict[str, Cost]) -> Task:
+    first, memory = costs[batch[0].key], max(costs[work.key].memory for work in batch)
+    if first.blocks and first.cores > 1:
+        memory = first.blocks.kept_memory
+    # Joined batches are all about as long, and in the order given they finish one curve after another.
+    seconds = 0 if batch[1:] else first.seconds
+    task = Task(batch[0].name, run_batch, (shared, batch), 0, seconds, memory, gpu_memory=first.gpu_memory)
+    return replace(task, can_spread=bool(first.blocks and shared and not batch[1:]), workers=first.cores)
+
+
 async def run_or_bisect(
     executor: Executor,
     shared: Handle | None,
@@ -296,10 +327,7 @@ async def run_or_bisect(
     batch: list[Work],
 ) -> None:
     """Run a batch, and halve it if its worker dies, so that one piece of work cannot take the others with it."""
-    first, memory = costs[batch[0].key], max(costs[work.key].memory for work in batch)
-    # Joined batches are all about as long, and in the order given they finish one curve after another.
-    seconds = 0 if batch[1:] else first.seconds
-    task = Task(batch[0].name, run_batch, (shared, batch), 0, seconds, memory, gpu_memory=first.gpu_memory)
+    task = task_for(batch, shared, costs)
     try:
         finish(await executor.run(task))
     except WorkerLost as error:

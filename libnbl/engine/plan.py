@@ -39,7 +39,7 @@ from libnbl.results.folder import ADVICE, REPORT, OutputFolder
 from libnbl.results.record import DroppedBackbone, Record
 
 MAX_FITS = 1_000_000
-_USUAL_WIDTH = 1024
+USUAL_WIDTH = 1024
 
 
 @dataclass
@@ -149,7 +149,7 @@ class Plan:
             extracting += chance * job.images_left * job.extraction.seconds_per_image if job.extraction else 0
             for feature_set, agenda in job.agendas:
                 if left := agenda.to_run():
-                    width = feature_set.features.width or _USUAL_WIDTH
+                    width = feature_set.features.width or USUAL_WIDTH
                     working += chance * sum(work.cost(feature_set.data.design, width).seconds for work in left)
         searching = sum(search.seconds_left(workers) for search in self.copy_searches.values())
         return searching + extracting / extractors + working / workers
@@ -176,7 +176,7 @@ class Plan:
         for (label, features, provenance, recipe), vectors in zip(outputs, job.class_vectors, strict=True):
             with _naming(job.dataset):
                 backbone = job.extraction.spec.label if job.extraction else label
-                heads = dict(self._heads(data, backbone, features.width or _USUAL_WIDTH, vectors))
+                heads = dict(self._heads(data, backbone, features.width or USUAL_WIDTH, vectors))
                 feature_set = FeatureSet(data, label, features, heads, self.cache, provenance, recipe, vectors)
                 work = [each for kind in data.kinds_of_work(self.kinds) for each in kind.for_features(feature_set)]
             job.agendas.append((feature_set, Agenda(work)))

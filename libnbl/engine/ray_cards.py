@@ -24,7 +24,9 @@ _SECONDS_FOR_A_NODE = 600  # How long an autoscaler is given to start one.
 _SECONDS_IDLE = 10  # Then the card is given back, for other jobs or for the autoscaler to stop its node.
 
 
-class _Process:
+class Process:
+    """An actor that runs whatever it is sent."""
+
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
@@ -60,7 +62,7 @@ class Cards:
 
     def __init__(self, call: Callable[..., Any], limit: int | None) -> None:
         self._call, self.limit = call, limit
-        self._class: Any = ray.remote(_Process).options(num_gpus=1, num_cpus=0, max_concurrency=TASKS_PER_SLOT)
+        self._class: Any = ray.remote(Process).options(num_gpus=1, num_cpus=0, max_concurrency=TASKS_PER_SLOT)
         self._cards: list[Card] = []
         self._failed_starts = 0
         self.notes: dict[str, None] = {}
@@ -110,9 +112,9 @@ class Cards:
             if unused_for > (_SECONDS_IDLE if card.gpu else _SECONDS_FOR_A_NODE) or card.node not in ("", *live_nodes):
                 self.stop(card)
 
-    def free_for(self, task: Task) -> Card | None:
-        with_room = (card for card in self.ready if card.has_room_for(task))
-        return min(with_room, key=lambda card: len(card.tasks), default=None)
+    def free_for(self, task: Task) -> list[Card]:
+        """List the cards that have room for the task, the least busy first."""
+        return sorted((card for card in self.ready if card.has_room_for(task)), key=lambda card: len(card.tasks))
 
     @contextmanager
     def lend(self, card: Card, task: Task, memory: int) -> Iterator[Any]:

@@ -64,7 +64,7 @@ class _Forwarding(Executor):
 
 
 @contextmanager
-def connect_in_child(address: str | None, gpus: int | None) -> Iterator[Executor]:
+def connect_in_child(address: str | None, gpus: int | None, cpus: int | None = None) -> Iterator[Executor]:
     """Do as `connect` does, and leave this process as it was. The child ends with this block, or with this process."""
     ours, theirs = Pipe()
     command = [sys.executable, "-c", _SERVE, str(theirs.fileno()), *sys.path]
@@ -72,7 +72,7 @@ def connect_in_child(address: str | None, gpus: int | None) -> Iterator[Executor
     with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True) as child:
         theirs.close()
         try:
-            ours.send((address, gpus))
+            ours.send((address, gpus, cpus))
             if isinstance(is_local := next(_messages(ours), RunError("Ray's driver did not start")), Exception):
                 raise is_local
             yield _Forwarding(ours, is_local)

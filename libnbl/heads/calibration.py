@@ -11,7 +11,7 @@ from libnbl.heads.labels import Labels
 
 _MOST_FOLDS = 5
 _ENOUGH_HELD_OUT = 2000
-_SAMPLED_SCORES = 1 << 23
+SAMPLED_SCORES = 1 << 23
 
 # Training and held-out row numbers.
 Fold = tuple[Integers, Integers]
@@ -44,8 +44,8 @@ class HeldOut:
 
     def __init__(self, labels: Labels) -> None:
         self.folds, self.log_shares = inner_folds(labels.codes), labels.log_priors
-        if sum(len(rows) for _, rows in self.folds) * labels.class_count > _SAMPLED_SCORES:
-            random, size = np.random.default_rng(0), 1 + _SAMPLED_SCORES // labels.class_count // len(self.folds)
+        if sum(len(rows) for _, rows in self.folds) * labels.class_count > SAMPLED_SCORES:
+            random, size = np.random.default_rng(0), 1 + SAMPLED_SCORES // labels.class_count // len(self.folds)
             self.folds = [(training, np.sort(random.permutation(rows)[:size])) for training, rows in self.folds]
         self.truth, weights = labels.take(np.concatenate([labels.codes[:0], *(rows for _, rows in self.folds)]))
         self.weights = np.ones(len(self.truth)) if weights is None else weights

@@ -13,6 +13,7 @@ from libnbl.arrays import Integers
 from libnbl.blocks.rows import subset
 from libnbl.cache.shelf import Shelf
 from libnbl.config.study import Study
+from libnbl.curves.design import Design
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import CELL_SCHEMA, Outcome
 from libnbl.datasets.sequences import COPIES_GROUP
@@ -46,6 +47,10 @@ class BoundedFit(Fit):
         if not feature_set.data.design.target.is_single_label:
             raise InputError("the bounds hold for one class for each row, and not for tags; turn them off")
         return super().for_features(feature_set)
+
+    def cost(self, design: Design, width: int) -> Cost:
+        cost, scores = super().cost(design, width), 48 * design.rows_in(self.cell["m"]) * len(design.target.classes)
+        return cost._replace(memory=cost.memory + scores, least_memory=cost.least_memory + scores)
 
     def run(self, evaluation: Evaluation) -> Outcome:
         design, target, m, seed = evaluation.design, evaluation.design.target, self.cell["m"], self.cell["seed"]

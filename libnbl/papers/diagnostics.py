@@ -12,7 +12,7 @@ from libnbl.curves.design import Design
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import Outcome
 from libnbl.engine.feature_set import FeatureSet
-from libnbl.engine.work import Cost, Work
+from libnbl.engine.work import BlockCost, Cost, Work
 from libnbl.theory.diagnostics import DIAGNOSTICS_VERSION, MAX_CLASSES, diagnose
 
 _DISTRIBUTIONS = ("variances", "betas", "alphas")
@@ -44,8 +44,11 @@ class Diagnose(Work):
             yield cls("diagnostics", shelf, feature_set.names)
 
     def cost(self, design: Design, width: int) -> Cost:
-        values = len(design.train) * width
-        return Cost(_SECONDS_PER_VALUE * (values + width * len(design.target.classes) ** 2), 8 * values)
+        rows, classes = len(design.train), len(design.target.classes)
+        scores = 24 * classes * int(design.target.counts(design.train).max())  # One class's are held at a time.
+        serial = _SECONDS_PER_VALUE * width * classes**2
+        seconds, blocks = serial + _SECONDS_PER_VALUE * rows * width, BlockCost(serial, 16 * width * classes**2)
+        return Cost(seconds, 8 * rows * width + scores, least_memory=scores, blocks=blocks)
 
     def run(self, evaluation: Evaluation) -> Outcome:
         rows = evaluation.design.train
