@@ -93,8 +93,10 @@ def test_semi_loses_nothing_by_searching_for_a_sample_of_many_labels(digits, mon
 
 def test_the_diagnostics_and_the_bounds_are_those_of_the_whole_array(digits):
     X, y = digits[:2]
-    whole, blocked = diagnose(X, y), diagnose(in_blocks(X, 30), y)
-    assert (blocked.rho0, blocked.beta, blocked.alpha) == pytest.approx((whole.rho0, whole.beta, whole.alpha))
+    whole = diagnose(X, y)
+    for blocked in (diagnose(in_blocks(X, 30), y), diagnose(in_blocks(X, 200, threads=2), y)):
+        assert (blocked.rho0, blocked.beta, blocked.alpha) == pytest.approx((whole.rho0, whole.beta, whole.alpha))
+        assert blocked.alphas == pytest.approx(whole.alphas)
     for head in (libnbl.NaiveBayes().fit(X, y), libnbl.LogisticRegression().fit(X, y)):
         whole, blocked = ([bound.value for bound in head_bounds(head, each, y)] for each in (X, in_blocks(X)))
         assert blocked == pytest.approx(whole)

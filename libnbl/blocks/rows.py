@@ -60,7 +60,9 @@ class Rows:
         return self._first.dtype
 
     def cut(self, *columns: Any, **options: Any) -> Cut:
-        return Cut(self.numbers, self.steps, -(-len(self) // self.block_rows), columns, self.may_use_gpus, **options)
+        count = -(-len(self) // self.block_rows)
+        edges = len(self) * np.arange(count + 1) // count
+        return Cut(self.numbers, self.steps, edges, columns, self.may_use_gpus, **options)
 
 
 def rows_per_block(width: int, classes: int) -> int:
@@ -91,8 +93,17 @@ def total(features: Matrix, call: Call, *columns: Any) -> Any:
 
 def each_block(features: Matrix, call: Call, *columns: Any) -> list[Any]:
     """List `call(block, *columns)` for the blocks in order."""
-    found = total(features, partial(_numbered, call), range(len(features)), *columns)
-    return [result for _, result in sorted(found, key=lambda pair: pair[0])]
+    return _in_order(total(features, partial(_numbered, call), range(len(features)), *columns))
+
+
+def each_class(features: Matrix, call: Call, codes: Integers) -> list[Any]:
+    """List `call(rows, their codes)` for each class. Classes that are no larger than blocks are shared out whole."""
+    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+    edges = np.append(0, np.cumsum(sizes))
+    if not isinstance(features, Rows) or sizes.max() > 2 * features.block_rows:
+        return [call(subset(features, rows), codes[rows]) for rows in np.split(order, edges[1:-1])]
+    cut = Cut(features.numbers[order], features.steps, edges, (range(len(codes)), codes[order]))
+    return _in_order(features.team.total(cut, partial(_numbered, call)))
 
 
 def each_row(features: Matrix, call: Call, *columns: Any) -> Array:
@@ -103,6 +114,10 @@ def each_row(features: Matrix, call: Call, *columns: Any) -> Array:
 
 def _numbered(call: Call, block: Floats, places: range, *columns: Any) -> list[tuple[int, Any]]:
     return [(places.start, call(block, *columns))]
+
+
+def _in_order(numbered: list[tuple[int, Any]]) -> list[Any]:
+    return [result for _, result in sorted(numbered, key=lambda pair: pair[0])]
 
 
 def hold(features: Matrix, make: Call, *columns: Any, values_per_row: int) -> Callable[[Call], Any]:

@@ -19,7 +19,7 @@ Call = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """Some rows of a team's matrix, cut into `count` blocks. It says all that a worker needs to rebuild any block.
+    """Some rows of a team's matrix, cut into blocks at `edges`. A worker can rebuild any block from this alone.
 
     A block's rows go through the `steps` in turn, and it has its own part of each of the `columns`. With `make`, a
     worker builds the object `make(read, *columns)` for each block, in which `read()` gives the rows. It keeps that
@@ -28,7 +28,7 @@ class Cut:
 
     numbers: Integers
     steps: tuple[Call, ...]
-    count: int
+    edges: Integers
     columns: tuple[Any, ...] = ()
     may_use_gpus: bool = True
     make: Call | None = None
@@ -36,8 +36,12 @@ class Cut:
     row_shape: tuple[int, Any] = (0, np.float32)
     key: int = field(default_factory=itertools.count().__next__)
 
+    @property
+    def count(self) -> int:
+        return len(self.edges) - 1
+
     def span(self, block: int) -> slice:
-        return slice(*(len(self.numbers) * edge // self.count for edge in (block, block + 1)))
+        return slice(*self.edges[block : block + 2].tolist())
 
     def rows_of(self, block: int, source: Any) -> Floats:
         return through(self.steps, source[self.numbers[self.span(block)]])
@@ -121,7 +125,7 @@ class Worker(Team):
         if not (new := [block for block in blocks if block not in kept]):
             return
         free = self.memory - sum(each.size for of_cut in list(self._kept.values()) for each in of_cut.values())
-        rows, (width, dtype) = -(-len(cut.numbers) // cut.count), cut.row_shape
+        rows, (width, dtype) = int(np.diff(cut.edges).max()), cut.row_shape
         size, spool = cut.state_bytes + rows * width * np.dtype(dtype).itemsize, None
         if len(new) * size > free:
             size, spool = cut.state_bytes, Spool(len(new) * rows, width, dtype)

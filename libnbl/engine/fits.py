@@ -32,7 +32,7 @@ _SECONDS_PER_POOL_ROW = 4e-5
 # What only the leader of a spread fit can do: an iteration's messages, and its steps on each weight; then the
 # bookkeeping for each row, and the calibration on each held-out score.
 _SECONDS_PER_ITERATION, _SECONDS_PER_WEIGHT, _SECONDS_PER_ROW, _SECONDS_PER_SCORE = 0.01, 1e-7, 5e-7, 2e-7
-_BYTES_PER_WEIGHT_AND_ITERATION = 30
+_BYTES_PER_WEIGHT_AND_ITERATION = 20
 _BYTES_PER_ROW, _BYTES_FOR_A_POOL = 150, 300_000_000
 _LEAST_SECONDS_FOR_A_GPU = 3.0  # A worker takes about this long to load torch.
 

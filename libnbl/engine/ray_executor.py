@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 4  # As many as Ray gives a task whose worker dies.
 _SECONDS_BETWEEN_LOOKS = 1.0
 # A member of a team is one process with a thread for each core. Larger ones would wait longer for a node with room.
-_MOST_MEMBER_CPUS = 8
+_MOST_MEMBER_CPUS = 16
 _MEMORY_PER_THREAD = 1 << 29
 _SECONDS_BETWEEN_ASKING_FOR_A_CARD = 0.05
 
@@ -70,7 +70,7 @@ class RayExecutor(Scheduler):
         cards = self._cards
         if time.monotonic() >= self._looked_at + _SECONDS_BETWEEN_LOOKS:
             self._nodes = {node["NodeID"]: node["Resources"] for node in self._workers()}
-            self._capacity, self._looked_at = _capacity_of(list(self._nodes.values())), time.monotonic()
+            self._capacity, self._looked_at = capacity_of(list(self._nodes.values())), time.monotonic()
             cards.stop_unneeded(self._nodes)
         cards.read_answers()
         usable = max(0, self._capacity.gpus - cards.unusable)
@@ -212,7 +212,8 @@ class RayExecutor(Scheduler):
         return list(zip(names, await asyncio.gather(*calls, return_exceptions=True), strict=True))
 
 
-def _capacity_of(nodes: list[dict[str, float]]) -> Capacity:
+def capacity_of(nodes: list[dict[str, float]]) -> Capacity:
+    """Add up the nodes' Ray resources."""
     largest = max(nodes, key=lambda node: node.get("memory", 0), default={})
     with_cpus = [node for node in nodes if node.get("CPU", 0) >= 1]
     common = math.gcd(*(int(node["CPU"]) for node in with_cpus))

@@ -12,6 +12,7 @@ from libnbl.curves.design import Design
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import Outcome
 from libnbl.engine.feature_set import FeatureSet
+from libnbl.engine.fits import scoring_seconds
 from libnbl.engine.work import BlockCost, Cost, Work
 from libnbl.theory.diagnostics import DIAGNOSTICS_VERSION, MAX_CLASSES, diagnose
 
@@ -46,8 +47,8 @@ class Diagnose(Work):
     def cost(self, design: Design, width: int) -> Cost:
         rows, classes = len(design.train), len(design.target.classes)
         scores = 24 * classes * int(design.target.counts(design.train).max())  # One class's are held at a time.
-        serial = _SECONDS_PER_VALUE * width * classes**2
-        seconds, blocks = serial + _SECONDS_PER_VALUE * rows * width, BlockCost(serial, 16 * width * classes**2)
+        seconds = _SECONDS_PER_VALUE * rows * width + scoring_seconds(2 * rows, width + classes, classes)  # In float64.
+        blocks = BlockCost(_SECONDS_PER_VALUE * 100 * rows, 40 * width * classes)
         return Cost(seconds, 8 * rows * width + scores, least_memory=scores, blocks=blocks)
 
     def run(self, evaluation: Evaluation) -> Outcome:

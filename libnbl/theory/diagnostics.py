@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
-from libnbl.blocks.rows import Matrix, Range, each_row, mapped, subset, total
+from libnbl.blocks.rows import Matrix, Range, each_class, each_row, mapped, total
 from libnbl.heads.naive_bayes import PAPER_VARIANCE_FLOOR, NaiveBayes
 from libnbl.heads.scaling import scaled
+from libnbl.heads.scorers import Scorer
 
 DIAGNOSTICS_VERSION = 1
 MAX_CLASSES = 2000  # alpha takes K^3 time.
@@ -56,25 +57,28 @@ def diagnose(features: Matrix, codes: Integers) -> Diagnostics | None:
         return None
     inputs = scaled(mapped(features, partial(np.compress, found.high > found.low, axis=1)), "min-max")[0]
     head = NaiveBayes(variance_floor=PAPER_VARIANCE_FLOOR).fit(inputs, codes)
-    scorer = head.scorer()
-    class_count = len(head.classes_)
-    first, second = np.triu_indices(class_count, 1)
-    random = np.random.default_rng(0)
-    beta, alpha, betas, alphas = np.inf, 0.0, [], []
-    for k in range(class_count):
-        members = subset(inputs, np.flatnonzero(codes == k))
-        scores = each_row(members, lambda block: scorer.scores(block.astype(np.float64))) - np.log(head.class_prior_)
-        means, spread = score_moments(scores)
-        beta = min(beta, np.diff(np.sort(means)).min())
-        alpha = max(alpha, spread.max())
-        kept = random.choice(len(first), min(len(first), _MOST_TRIPLES_KEPT // class_count), replace=False)
-        betas.append(np.abs(means[first[kept]] - means[second[kept]]))
-        alphas.append(spread[first[kept], second[kept]])
+    class_count, random = len(head.classes_), np.random.default_rng(0)
+    pairs = np.column_stack(np.triu_indices(class_count, 1))
+    size = min(len(pairs), _MOST_TRIPLES_KEPT // class_count)
+    kept = np.array([pairs[random.choice(len(pairs), size, replace=False)] for _ in range(class_count)])
+    measure = partial(_of_one_class, head.scorer(), np.log(head.class_prior_), kept)
+    least, greatest, betas, alphas = zip(
+        *each_class(inputs, measure, np.searchsorted(head.classes_, codes)), strict=True
+    )
     return Diagnostics(
         rho0=float(min(head.variances_.min(), head.class_prior_.min())),
-        beta=float(beta / width),
-        alpha=float(alpha / width),
+        beta=float(min(least) / width),
+        alpha=float(max(greatest) / width),
         variances=head.variances_,
         betas=np.concatenate(betas) / width,
         alphas=np.concatenate(alphas) / width,
     )
+
+
+def _of_one_class(
+    scorer: Scorer, log_priors: Floats, kept: Integers, rows: Matrix, codes: Integers
+) -> tuple[float, float, Floats, Floats]:
+    """Return the least |mean| and the greatest variance of D over these rows, and both for the class's `kept` pairs."""
+    means, spread = score_moments(each_row(rows, lambda block: scorer.scores(block.astype(np.float64))) - log_priors)
+    first, second = kept[codes[0]].T
+    return np.diff(np.sort(means)).min(), spread.max(), np.abs(means[first] - means[second]), spread[first, second]
