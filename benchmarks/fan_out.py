@@ -27,7 +27,7 @@ def tracking_seconds_per_fit(results: libnbl.Results, folder: Path) -> tuple[flo
 
     Tracker(None, folder, "warm-up", "benchmark").finish([])
     started = time.perf_counter()
-    curves = [run for run in all_runs(results, [], {}, []) if run.points]
+    curves = [run for run in all_runs(results, Path(str(results.folder)), [], {}, []) if run.points]
     if problem := Tracker(None, folder, "ours", "benchmark").finish(curves):
         sys.exit(problem)
     ours = (time.perf_counter() - started) / len(results.table)

@@ -1,12 +1,12 @@
-# The paper's study on a Ray cluster that KubeRay starts, scales and removes. NOT RUN. README.md has the steps.
+# A study of Parquet images on a Ray cluster that KubeRay starts, scales and removes. NOT RUN. README.md has the steps.
 #
-# All that must last is under /data, on the claim `libnbl`. That claim is not in this file, so deleting the job leaves it.
+# The results and the cache go to S3, so they outlive the pods, which share no disk. The secret `libnbl-s3` has the keys.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: libnbl
 spec:
-  entrypoint: nbl run paper --gpus 4 --out /data/runs/paper
+  entrypoint: nbl run --dataset parquet:s3://BUCKET/photos --gpus 4 --out s3://BUCKET/runs/photos
   shutdownAfterJobFinishes: true
   backoffLimit: 2 # Each attempt gets a new cluster, and carries on from the cache.
   rayClusterSpec:
@@ -17,15 +17,17 @@ spec:
       rayStartParams: {}
       template:
         spec:
-          securityContext: &user { runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
+          securityContext: &user { runAsUser: 1000, fsGroup: 1000 }
           volumes: &volumes
-            - { name: data, persistentVolumeClaim: { claimName: libnbl } }
+            - { name: data, emptyDir: {} } # Each pod downloads the weights for itself.
           containers:
             - name: ray
               image: REGISTRY/libnbl
               env: &env
                 - { name: HF_HOME, value: /data/huggingface }
                 - { name: NBL_DOWNLOADS, value: /data/downloads }
+              envFrom: &keys
+                - secretRef: { name: libnbl-s3 }
               volumeMounts: &mounts
                 - { name: data, mountPath: /data }
               resources:
@@ -46,6 +48,7 @@ spec:
               - name: ray
                 image: REGISTRY/libnbl
                 env: *env
+                envFrom: *keys
                 volumeMounts: *mounts
                 resources:
                   limits: { cpu: "14", memory: 48Gi, nvidia.com/gpu: "1" }

@@ -29,7 +29,8 @@ from libnbl.engine.plan import Plan, make_plan
 from libnbl.engine.scanning import scanning_on_cluster
 from libnbl.engine.splits import record_sides
 from libnbl.errors import InputError, some, without_secrets
-from libnbl.files import expand_home, is_output_folder
+from libnbl.files import expand_home, full_location, is_output_folder
+from libnbl.locations import Location
 from libnbl.report.page import Report
 from libnbl.report.terminal import Display
 from libnbl.report.thumbnails import THUMBNAILS, update_thumbnails
@@ -72,7 +73,7 @@ def run(
     set : dict, or list of "KEY=VALUE", optional
         Changes to the study's keys.
     out : path, default="runs/NAME"
-        The output folder. It must be new, empty or libnbl's own.
+        The output folder, or an s3:// URI. It must be new, empty or libnbl's own.
     cache : path or str, default="OUT/cache"
         A folder or an s3:// URI for features and finished fits, which studies may share.
     address : str, optional
@@ -124,7 +125,7 @@ def run(
         record_sides(plan.folder, plan.datasets.values())
 
         uri = plan.placement.tracking_uri
-        with Tracker(uri, plan.folder.path, plan.study.name, plan.folder.owner) as tracker:
+        with Tracker(uri, plan.folder.tracking_folder, plan.study.name, plan.folder.owner) as tracker:
             if plan.has_work:
                 with executor_for(plan) as executor, display.bars():
                     tracker.start()
@@ -183,13 +184,13 @@ def plan(
         return _plan(study, loaded, placement, Display(quiet=not progress), download=download, write=False)
 
 
-def load(folder: PathLike) -> Results:
+def load(folder: PathLike | Location) -> Results:
     """Open the output folder of a finished study. No code that the folder names is imported.
 
     Parameters
     ----------
     folder : path
-        It may have been moved or copied, or written by an earlier version.
+        It may be an s3:// URI, have been moved or copied, or have been written by an earlier version.
 
     Returns
     -------
@@ -202,7 +203,7 @@ def load(folder: PathLike) -> Results:
     >>> libnbl.load("runs/demo").advice.datasets[0].m
     100
     """
-    return Results.read(expand_home(os.fspath(folder)).absolute())
+    return Results.read(full_location(folder))
 
 
 def suggest(
@@ -307,11 +308,12 @@ def redraw_report(results: Results) -> None:
     _report(results, folder, Display())
 
 
-def serve_tracking(path: Path, port: int | None) -> int:
-    """Serve the MLflow UI until Ctrl-C. A store that is missing or damaged is first rebuilt from the tables."""
-    folder = OutputFolder(path)
+def serve_tracking(name: PathLike, port: int | None) -> int:
+    """Serve the MLflow UI until Ctrl-C. A store that is missing, damaged or apart is first filled from the tables."""
+    folder = OutputFolder(full_location(name))
+    path = folder.tracking_folder
     if not (is_output_folder(path) and has_store(path)):
-        results = load(path)
+        results = load(folder.path)
         folder.claim()
         with Tracker(None, path, results.record.study.name, folder.owner) as tracker:
             if problem := _track(results, Report(results, papers.sections(results)), folder, tracker):
@@ -373,13 +375,14 @@ def _track(
     results: Results, report: Report, folder: OutputFolder, tracker: Tracker, *, upload_images: bool = False
 ) -> str | None:
     """Bring the store up to date, and return the cause if that failed. A server gets pictures only if asked."""
-    files = {name: folder.path / name for name in folder.files() if name != TRACKED}
     with TemporaryDirectory() as scratch:
+        out = folder.on_disk(Path(scratch, "copy"))
+        files = {name: out / name for name in folder.files() if name != TRACKED}
         if not (tracker.is_local or upload_images):
             files.pop(THUMBNAILS, None)
             files[REPORT] = Path(scratch, REPORT)
             files[REPORT].write_text(report.html({}), encoding="utf-8")
-        runs = all_runs(results, list(files.values()), papers.FIT_METRICS, papers.curves(results))
+        runs = all_runs(results, out, list(files.values()), papers.FIT_METRICS, papers.curves(results))
         return finish_tracking(tracker, folder, list(runs), report.summary)
 
 

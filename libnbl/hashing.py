@@ -3,16 +3,20 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any, Literal, Protocol
 
 _LENGTH = 32
+
+
+class _Readable(Protocol):
+    def open(self, mode: Literal["rb"]) -> Any: ...
 
 
 def digest_bytes(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:_LENGTH]
 
 
-def digest_file(path: Path) -> str:
+def digest_file(path: _Readable) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_LENGTH]
 

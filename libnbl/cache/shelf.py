@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from shutil import copyfileobj
 from tempfile import TemporaryFile
@@ -17,8 +16,9 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from libnbl.cache.versions import FORMAT_VERSION
-from libnbl.errors import InputError, RunError, first_line
+from libnbl.errors import InputError, RunError, without_secrets
 from libnbl.files import FORMAT_KEY, replacing
+from libnbl.locations import Location, s3_system
 
 _CONCURRENT_READS = 16
 # In a single page, features lie side by side, so that one row can be read without the others.
@@ -48,9 +48,9 @@ def write_table(table: pa.Table, target: Path | pa.BufferOutputStream) -> None:
     )
 
 
-def is_our_table(path: Path) -> bool:
-    with suppress(pa.ArrowException, OSError):
-        return FORMAT_KEY in (pq.read_schema(path).metadata or {})
+def is_our_table(path: Location) -> bool:
+    with suppress(pa.ArrowException, OSError), path.open("rb") as file:
+        return FORMAT_KEY in (pq.read_schema(file).metadata or {})
     return False
 
 
@@ -58,18 +58,12 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
-@cache
 def _file_system(root: str) -> tuple[fs.FileSystem, str]:
-    """Made in each process, so that credentials come from its own environment and travel with no task."""
     if not is_remote(root):
         return fs.LocalFileSystem(), root
     if not root.startswith("s3://"):
-        raise InputError(f"the cache must be a folder or an s3:// URI, not {root}")
-    try:
-        system, base = fs.FileSystem.from_uri(root)
-    except pa.ArrowInvalid as error:
-        raise InputError(f"cannot open the cache {root}: {first_line(error)}") from error
-    return system, base.rstrip("/")
+        raise InputError(f"the cache must be a folder or an s3:// URI, not {without_secrets(root)}")
+    return s3_system(root)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Options:
     set: _Repeated = ()
     """KEY=VALUE, changing one key of the study, as in seeds=10 or sizes=[20,100]. Repeatable."""
     out: Path | None = None
-    """The output folder; by default runs/NAME."""
+    """The output folder, or an s3:// URI; by default runs/NAME."""
     cache: str | None = None
     """Features and finished fits, a folder or s3:// URI that studies may share; by default OUT/cache."""
     address: str | None = None
@@ -176,7 +176,7 @@ def ui(folder: Path, /, *, port: int | None = None) -> int:
     """
     from libnbl.api import serve_tracking
 
-    return serve_tracking(folder.absolute(), port)
+    return serve_tracking(folder, port)
 
 
 def main(arguments: Sequence[str] | None = None, *, default_study: _StudyName = None) -> int:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, Valida
 from libnbl.cache.shelf import is_remote
 from libnbl.errors import InputError
 from libnbl.files import expand_home
+from libnbl.locations import Location, S3Path, locate
 
 _SQLITE = "sqlite:///"
 _MOST_GPUS = 4096
@@ -17,9 +18,9 @@ _LIBRARIES = 500_000_000
 
 
 class Placement(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
-    out: Path
+    out: Location
     is_default_out: bool = False
     cache: str = Field(repr=False)
     address: str | None = None
@@ -42,16 +43,17 @@ def resolve_placement(
     if gpus is not None and gpus not in range(_MOST_GPUS + 1):
         raise InputError(f"--gpus must be a whole number from 0 to {_MOST_GPUS:,}, not {gpus!r}")
     is_default_out, cache = not out, os.fspath(cache or "")
-    out = _lasting_folder(Path(out or Path("runs", name)))
-    if not cache or not is_remote(cache):
-        cache = str(_lasting_folder(Path(cache or out / "cache")))
+    folder = locate(out or Path("runs", name))
+    folder = folder if isinstance(folder, S3Path) else _lasting_folder(folder)
+    if not is_remote(cache := cache or str(folder / "cache")):
+        cache = str(_lasting_folder(Path(cache)))
     tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     if tracking_uri and tracking_uri.startswith(_SQLITE):
         database = Path(tracking_uri.removeprefix(_SQLITE))
         tracking_uri = f"{_SQLITE}{_lasting_folder(database.parent) / database.name}"
     address = address or os.environ.get("RAY_ADDRESS")
     return Placement(
-        out=out,
+        out=folder,
         is_default_out=is_default_out,
         cache=cache,
         address=address,
@@ -84,7 +86,7 @@ def input_base() -> Path:
 def _lasting_folder(path: Path) -> Path:
     """Ray deletes the copy that a job runs in, so there a relative path starts where Ray was started."""
     if any(part.endswith(":") for part in path.parts[:1]):
-        raise InputError(f"{path} must be a folder; only --cache takes an s3:// URI")
+        raise InputError(f"a place to write to must be a folder or an s3:// URI, and not start with {path.parts[0]}")
     here = Path.cwd()
     if _is_uploaded_copy(here):
         started_in = (Path(process.cwd()) for process in psutil.Process().parents())

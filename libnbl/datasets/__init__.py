@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from libnbl.datasets.builtin import BUILTIN
 from libnbl.datasets.dataset import TAG_JOINER, Dataset
@@ -16,7 +17,8 @@ from libnbl.datasets.parquet import open_parquet
 from libnbl.datasets.table import open_table
 from libnbl.downloads import Download
 from libnbl.errors import InputError, unknown_name
-from libnbl.files import expand_home
+from libnbl.files import expand_home, full_location
+from libnbl.locations import S3Path, locate
 
 __all__ = ["TAG_JOINER", "Dataset", "full_name", "holds_images", "locate_input", "missing_downloads", "open_dataset"]
 
@@ -25,7 +27,7 @@ __all__ = ["TAG_JOINER", "Dataset", "full_name", "holds_images", "locate_input",
 class Source:
     """One kind of dataset. A file named with no scheme belongs to the first source that has its suffix."""
 
-    open: Callable[[Path, ReadOptions], Dataset]
+    open: Callable[[Any, ReadOptions], Dataset]
     holds_images: bool
     suffixes: tuple[str, ...] = ()
 
@@ -45,7 +47,10 @@ def full_name(name: str, base: Path) -> str:
     scheme, location = _split_scheme(name)
     if not location:
         raise InputError(f"the dataset {name!r} needs a path")
-    path = base / expand_home(location)
+    if isinstance(path := full_location(location, base), S3Path):
+        if scheme not in (None, "parquet"):
+            raise InputError(f"only parquet: reads from S3; copy {path} to a disk")
+        return f"parquet:{path}"
     if path.exists():
         return f"{scheme or next(iter(_schemes_for(path)), 'folder')}:{path}"
     if location != name or (":" not in name and "/" in name):
@@ -87,8 +92,8 @@ def _open_source(name: str, options: ReadOptions) -> Dataset:
     if name in BUILTIN:
         return BUILTIN[name].open(name, options)
     scheme, _, location = name.partition(":")
-    refuse_archive(Path(location))
-    return _SCHEMES[scheme].open(Path(location), options)
+    refuse_archive(path := locate(location))
+    return _SCHEMES[scheme].open(path, options)
 
 
 def holds_images(name: str) -> bool:
@@ -102,6 +107,8 @@ def locate_input(name: str, *, expects_images: bool) -> tuple[Path, bool]:
     A Parquet file may hold either. With no scheme before it, it is taken to hold what is expected.
     """
     scheme, location = _split_scheme(name)
+    if isinstance(remote := locate(location), S3Path):
+        raise InputError(f"what is to be labelled must be on a disk; copy {remote} there")
     if not (path := expand_home(location)).exists():
         raise InputError(f"{path} does not exist")
     kinds = {_SCHEMES[each].holds_images for each in ([scheme] if scheme else _schemes_for(path))}

@@ -16,6 +16,7 @@ from libnbl.datasets.dataset import check_row_count, counted
 from libnbl.datasets.scanning import READING_THREADS
 from libnbl.errors import InputError
 from libnbl.files import is_output_folder
+from libnbl.locations import Location
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -112,8 +113,8 @@ def is_hidden(name: str) -> bool:
     return bool(_CLUTTER.fullmatch(name)) or (name.startswith(".") and not name[1:2].isdigit())
 
 
-def refuse_archive(path: Path) -> None:
-    if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
+def refuse_archive(path: Location) -> None:
+    if path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file():
         raise InputError(f"{path} is an archive; unpack it, and give the path of what it holds")
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +30,7 @@ from libnbl.datasets.roles import (
 from libnbl.datasets.scanning import Piece, scan
 from libnbl.datasets.shards import find_shards
 from libnbl.errors import InputError, first_line, some
+from libnbl.locations import Location, S3Path, locate
 
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
 _BATCH_ROWS = 64
@@ -39,16 +39,18 @@ _BYTES_PER_PIECE, _ROWS_PER_PIECE = 1 << 26, 16_384
 _SECONDS_PER_BYTE, _SECONDS_PER_IMAGE = 3e-9, 1e-5
 
 
-def open_parquet(path: Path, options: ReadOptions) -> Dataset:
+def open_parquet(path: Location, options: ReadOptions) -> Dataset:
     refuse_other_keys(options, (*LABEL_KEYS, *COLUMN_KEYS, "image_column"), path, "a Parquet dataset of images")
     if path.is_file():
         return open_parquet_files({path: "train"}, options)
+    if not path.is_dir():
+        raise InputError(f"{path} does not exist")
     parts, notes = find_shards(path)
     dataset = open_parquet_files(parts, options)
     return replace(dataset, notes=dataset.notes + notes)
 
 
-def open_parquet_files(parts: Mapping[Path, Part], options: ReadOptions) -> Dataset:
+def open_parquet_files(parts: Mapping[Location, Part], options: ReadOptions) -> Dataset:
     """Read files whose parts are known. Labels are checked first, since digesting the images takes longest."""
     paths = sorted(parts, key=lambda path: parts[path] != "train")
     total, size, unused, pieces = 0, 0, set(), list[Piece]()
@@ -93,7 +95,7 @@ def _in_pieces(file: pq.ParquetFile) -> Iterator[range]:
             start, share = number + 1, 0.0
 
 
-def images_in(path: Path, image_column: str | None = None, groups: range | None = None) -> Iterator[bytes]:
+def images_in(path: Location, image_column: str | None = None, groups: range | None = None) -> Iterator[bytes]:
     """Yield the bytes of every image in a file, or in some of its row groups. A row without one gives no bytes."""
     with _open(path) as file:
         check_row_count(file.metadata.num_rows, path)
@@ -109,8 +111,8 @@ def read_embedded(rows: pa.Table, image_column: str | None = None) -> Iterator[b
     locations = zip(rows["file"].to_pylist(), rows["position"].to_pylist(), strict=True)
     for name, in_file in groupby(locations, key=lambda location: location[0]):
         positions = np.array([position for _, position in in_file])
-        with _open(Path(name)) as file:
-            column = _image_column(file, Path(name), image_column)
+        with _open(locate(name)) as file:
+            column = _image_column(file, locate(name), image_column)
             # A split column interleaves the parts, so the rows come as several passes through the file.
             for wanted in np.split(positions, np.flatnonzero(np.diff(positions) < 0) + 1):
                 sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
@@ -127,10 +129,13 @@ def read_embedded(rows: pa.Table, image_column: str | None = None) -> Iterator[b
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[pq.ParquetFile]:
+def _open(path: Location) -> Iterator[pq.ParquetFile]:
     try:
         # A buffered stream holds a page at a time, where the default holds a whole row group.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        source, size = (
+            (path.open_for_arrow(), 1 << 23) if isinstance(path, S3Path) else (pa.OSFile(bytes(path)), 1 << 20)
+        )
+        with source, pq.ParquetFile(source, buffer_size=size, pre_buffer=False) as file:
             yield file
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
@@ -141,7 +146,7 @@ def _holds_images(kind: pa.DataType) -> bool:
     return bool(is_bytes or (pa.types.is_struct(kind) and "bytes" in kind.names))
 
 
-def _image_column(file: pq.ParquetFile, path: Path, asked: str | None) -> str:
+def _image_column(file: pq.ParquetFile, path: Location, asked: str | None) -> str:
     columns: list[str] = [field.name for field in file.schema_arrow if _holds_images(field.type)]
     if asked:
         if not (found := match_column(columns, asked)):
@@ -163,7 +168,7 @@ def _image_batches(file: pq.ParquetFile, column: str, groups: Sequence[int]) -> 
         yield batch[0].field("bytes") if pa.types.is_struct(batch[0].type) else batch[0]
 
 
-def _read_columns(path: Path, part: Part, options: ReadOptions) -> tuple[TableFile, bool]:
+def _read_columns(path: Location, part: Part, options: ReadOptions) -> tuple[TableFile, bool]:
     """Read the columns that may give a label, a part or a group. Also tell whether the file declares its classes."""
     with _open(path) as file:
         schema = file.schema_arrow
@@ -192,7 +197,7 @@ def _read_columns(path: Path, part: Part, options: ReadOptions) -> tuple[TableFi
         return TableFile(path, part, file.metadata.num_rows, columns, label), is_declared
 
 
-def _declared_classes(schema: pa.Schema, path: Path) -> dict[str, list[str]]:
+def _declared_classes(schema: pa.Schema, path: Location) -> dict[str, list[str]]:
     """Return the class names of each column of `ClassLabel`, or of lists of it."""
     try:
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
@@ -214,7 +219,7 @@ def _label_column(
     return candidates[0] if len(candidates) == 1 else None
 
 
-def _as_class_names(numbers: pa.ChunkedArray, classes: list[str], path: Path) -> pa.ChunkedArray:
+def _as_class_names(numbers: pa.ChunkedArray, classes: list[str], path: Location) -> pa.ChunkedArray:
     """Replace numbers by names, because two files may number their classes differently. -1 is no label."""
     check_class_count(pc.count_distinct(numbers).as_py(), path, spellings=2)
     names = list(map(label_text, classes))

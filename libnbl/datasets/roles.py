@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from libnbl.datasets.options import COLUMN_KEYS, ReadOptions
 from libnbl.datasets.sequences import COLUMNS as SEQUENCE_COLUMNS
 from libnbl.datasets.tags import TAG_LISTS, is_multi_hot, read_tags, tag_lists
 from libnbl.errors import InputError, some, unknown_name
+from libnbl.locations import Location
 
 _SUMMARIES = ("total", "totals", "grand total", "subtotal", "sum", "average", "mean")
 _MOST_PART_SPELLINGS = 10
@@ -27,7 +27,7 @@ _ROWS_SAMPLED = 200_000
 class TableFile:
     """One file of a dataset. `part` is what its name says, and `label` is its label column or columns, if any."""
 
-    path: Path
+    path: Location
     part: Part
     count: int
     columns: Mapping[str, pa.ChunkedArray]
@@ -114,7 +114,7 @@ def keys_by_column(names: Collection[str], options: ReadOptions, source: object)
     return claimed
 
 
-def missing_label(path: Path, names: Iterable[str], options: ReadOptions) -> InputError:
+def missing_label(path: Location, names: Iterable[str], options: ReadOptions) -> InputError:
     return InputError(
         f"{path} needs a column called {some(named_columns(options, ['label_column'])) or 'label'}; "
         f"it has {some(list(filter(None, names)), 10)}, and --set label_column=NAME chooses another"

@@ -1,11 +1,12 @@
 """The Parquet files under a folder, sorted into the parts of a split."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from operator import attrgetter
+from pathlib import PurePath
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from libnbl.datasets.dataset import Part, counted, one_per_part, part_named_in
 from libnbl.datasets.listing import is_hidden, printable
 from libnbl.errors import InputError, some
 from libnbl.files import FORMAT_KEY, is_output_folder
+from libnbl.locations import Location
 
 # What tells one shard from the next, as the Hub, Spark, Arrow and people write it.
 _SHARD_NUMBER = re.compile(
@@ -22,9 +24,9 @@ _SHARD_NUMBER = re.compile(
 )
 
 
-def find_shards(root: Path) -> tuple[dict[Path, Part], tuple[str, ...]]:
+def find_shards(root: Any) -> tuple[dict[Location, Part], tuple[str, ...]]:
     """Map each file that is used to its part, and write notes on the rest."""
-    sets: dict[str, list[Path]] = defaultdict(list)
+    sets: dict[str, list[Location]] = defaultdict(list)
     others = []
     for path in _walk(root):
         if path.suffix.lower() == ".parquet" and not path.is_dir() and not _is_our_output(path):
@@ -57,14 +59,13 @@ def find_shards(root: Path) -> tuple[dict[Path, Part], tuple[str, ...]]:
     return {file: part for name, part in parts.items() for file in sets[name]}, notes
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _walk(folder: Location, above: frozenset[Location] = frozenset()) -> Iterator[Location]:
     """Yield every file, and each folder that is passed over although it may hold data."""
     above |= {folder.resolve()}
-    for path in sorted(folder.iterdir()):
+    inside: list[Location] = [*folder.iterdir()]
+    for path in sorted(inside, key=attrgetter("name")):
         if is_hidden(path.name):
-            if any(
-                name.endswith(".parquet") and not is_hidden(name) for _, _, names in os.walk(path) for name in names
-            ):
+            if path.is_dir() and any(not is_hidden(file.name) for file in path.glob("**/*.parquet")):
                 yield path
         elif path.is_dir() and path.resolve() not in above and not is_output_folder(path):
             yield from _walk(path, above)
@@ -72,7 +73,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield path
 
 
-def _set_name(file: Path) -> str:
+def _set_name(file: PurePath) -> str:
     """Return what the shards of one set share: their path up to the last step that names a part, less any number."""
     steps = [*file.parts[:-1], _SHARD_NUMBER.sub("", file.stem)]
     if depths := [depth for depth, step in enumerate(steps) if part_named_in(step)]:
@@ -80,7 +81,7 @@ def _set_name(file: Path) -> str:
     return "/".join(step for step in steps if step and "=" not in step)  # A partition is named KEY=VALUE.
 
 
-def _is_our_output(file: Path) -> bool:
-    with suppress(pa.ArrowException, OSError):  # Reading the file says what is wrong with it.
-        return FORMAT_KEY in (pq.read_schema(file).metadata or {})
+def _is_our_output(file: Location) -> bool:
+    with suppress(pa.ArrowException, OSError), file.open("rb") as stream:  # Reading it says what is wrong with it.
+        return FORMAT_KEY in (pq.read_schema(stream).metadata or {})
     return False

@@ -95,7 +95,7 @@ def as_dataset(tables: Sequence[LabelTable], root: Path, options: ReadOptions, s
         if not table.files[row]
     ]
     unused = [repr(column) for column in first.columns if column and column not in {*roles.columns, first.image_column}]
-    sources = some([printable(os.path.relpath(table.path, root)) for table in tables])
+    sources = some([printable(os.path.relpath(str(table.path), root)) for table in tables])
     notes = (
         f"In {sources}, the column {first.image_column!r} names the images, "
         f"and the labels are in {some(list(map(repr, first.label_columns)))}.",
@@ -205,7 +205,7 @@ def _no_images(path: Path, folder: str, search: ImageSearch, detail: str) -> Inp
     )
 
 
-def _one_row_per_image(files: Sequence[str | None], roles: Roles, source: Path) -> tuple[list[_Row], list[str]]:
+def _one_row_per_image(files: Sequence[str | None], roles: Roles, source: object) -> tuple[list[_Row], list[str]]:
     """Merge the rows that name one file, and also return those files.
 
     Tags add up. Rows that differ in class, part or group all stay, and are then treated as copies of one image.

@@ -60,7 +60,7 @@ def write_results(plan: Plan) -> Results:
     folder.write_text(RECORD, results.record.model_dump_json(indent=2) + "\n")
     current = {SPLITS, *(f"{name}.parquet" for name in tables)}
     folder.remove(
-        name for name in folder.files() if name.endswith(".parquet") and "/" not in name and name not in current
+        name for name in folder.recorded() if name.endswith(".parquet") and "/" not in name and name not in current
     )
     return results
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -35,6 +34,7 @@ from libnbl.errors import InputError
 from libnbl.files import RECORD
 from libnbl.heads.head import Head
 from libnbl.heads.names import ClassVectors
+from libnbl.locations import locate
 from libnbl.results.folder import ADVICE, REPORT, OutputFolder
 from libnbl.results.record import DroppedBackbone, Record
 
@@ -220,8 +220,8 @@ def make_plan(
 ) -> Plan:
     """Check the output folder, the data and the names, and only then download or read anything large."""
     plan = Plan(study, placement, kinds, write=write)
-    folders = (Path(location) for each in study.datasets if (location := each.name.partition(":")[2]))
-    if placement.out.resolve() in map(Path.resolve, folders):
+    folders = (locate(location).resolve() for each in study.datasets if (location := each.name.partition(":")[2]))
+    if placement.out.resolve() in folders:
         raise InputError(f"{placement.out} is the dataset's own folder; give --out a new or empty one")
     if write or not download:
         tables = ["rows", "predictions", *(table for kind in kinds for table in kind.tables)]

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from libnbl.backbones import Backbone
 from libnbl.cache.shelf import Shelf
 from libnbl.engine.executor import Allocation, Executor, Task
 from libnbl.engine.plan import Plan
 from libnbl.errors import InputError, first_line
+from libnbl.locations import locate
 
 _FILES_TRIED_PER_DATASET = 20
 
@@ -43,7 +43,7 @@ def _check_node(
         return f"it cannot write the cache {cache}: {first_line(error)}"
     try:
         for file in files:
-            Path(file).open("rb").close()
+            locate(file).open("rb").close()
         for backbone in backbones:
             backbone.on_this_node()
     except (OSError, InputError) as error:

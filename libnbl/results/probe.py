@@ -22,6 +22,7 @@ from libnbl.datasets.unlabelled import named_features, named_images
 from libnbl.decoding import decoded_batches
 from libnbl.errors import InputError, some
 from libnbl.files import expand_home
+from libnbl.locations import Location, locate
 from libnbl.results.columns import Columns, columns_for
 from libnbl.results.output_file import output_file
 from libnbl.results.saved_head import SavedHead
@@ -60,8 +61,8 @@ class Probe:
     True
     """
 
-    def __init__(self, path: Path, *, trust_code: bool = False, name: str = "", note: str | None = None) -> None:
-        self.head, self.trust_code, self.name = SavedHead.load(Path(path)), trust_code, name or Path(path).stem
+    def __init__(self, path: Location, *, trust_code: bool = False, name: str = "", note: str | None = None) -> None:
+        self.head, self.trust_code, self.name = SavedHead.load(locate(path)), trust_code, name or locate(path).stem
         self.classes: list[str] = self.head.about["classes"]
         self._lasting_notes = [note] if note else []
         self.notes: list[str] = list(self._lasting_notes)

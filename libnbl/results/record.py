@@ -1,7 +1,6 @@
 """`study.json`: all that decided a study's results. Reading it imports no code that it names."""
 
 import json
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -12,6 +11,7 @@ from libnbl.config.keys import StudyKeys
 from libnbl.datasets.images import Rendering
 from libnbl.errors import InputError
 from libnbl.files import RECORD
+from libnbl.locations import Location
 
 
 class Entry(BaseModel):
@@ -154,7 +154,7 @@ class Record(Entry):
         return [each for each in self.dropped_backbones if each.dataset == dataset]
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         if not (path := folder / RECORD).is_file():
             raise InputError(f"{folder} has no {RECORD}; give the output folder of a finished nbl run")
         try:

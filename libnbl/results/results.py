@@ -19,6 +19,7 @@ from libnbl.cache.versions import FORMAT_VERSION
 from libnbl.datasets import open_dataset
 from libnbl.datasets.columns import name_order
 from libnbl.errors import InputError, some, unknown_name
+from libnbl.locations import Location
 from libnbl.results.advice import Advice, DatasetAdvice
 from libnbl.results.assessment import Assessment, assess
 from libnbl.results.probe import Probe
@@ -38,7 +39,7 @@ class Results:
     Attributes
     ----------
     folder : Path
-        The output folder.
+        The output folder. For one in S3, `str` gives its URI.
     record : Record
         `study.json`, typed.
     tables : dict of str to pyarrow.Table
@@ -65,16 +66,16 @@ class Results:
     ['path', 'label', 'role', 'features']
     """
 
-    folder: Path
+    folder: Location
     record: Record
     tables: dict[str, pa.Table]
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         record, shelf = Record.read(folder), Shelf(str(folder), read_only=True)
         names = record.tables
         if names is None:  # Format 1 did not list them.
-            found = [path.stem for path in sorted(folder.glob("*.parquet")) if is_our_table(path)]
+            found = sorted(path.stem for path in folder.glob("*.parquet") if is_our_table(path))
             names = ["results", *["correctness"] * bool(record.feature_sets), *found]
         try:
             return cls(folder, record, {name: shelf.read(name) for name in dict.fromkeys(names) if name != "splits"})

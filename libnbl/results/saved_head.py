@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from libnbl.datasets.columns import name_order
 from libnbl.errors import InputError
 from libnbl.heads.head import NotSavable
 from libnbl.heads.scorers import SCORERS, Scorer
+from libnbl.locations import Location
 
 _MOST_BYTES = 2_000_000_000  # Of one value in a Parquet file.
 # The column of each field of a `Familiarity`. A scorer's columns have its fields' own names.
@@ -103,7 +103,7 @@ class SavedHead:
     familiarity: Familiarity | None
 
     @classmethod
-    def load(cls, path: Path) -> "SavedHead":
+    def load(cls, path: Location) -> "SavedHead":
         try:
             table = Shelf(str(path.parent.absolute()), read_only=True).read(path.stem)
         except Damaged as error:

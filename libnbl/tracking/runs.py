@@ -115,13 +115,14 @@ def feature_set_runs(feature_set: FeatureSetRecord, fits: Iterable[Outcome], see
 
 
 def all_runs(
-    results: Results, artifacts: Sequence[Path], metrics: ExtraMetrics, curves: Iterable[ExtraCurves]
+    results: Results, out: Path, artifacts: Sequence[Path], metrics: ExtraMetrics, curves: Iterable[ExtraCurves]
 ) -> Iterator[Run]:
     """Yield every run of a finished study. Its `study` run holds the files in `artifacts`, and no others.
 
-    A file in the output folder keeps its subfolder there. Any other file goes by its name alone.
+    A file in `out`, which is the output folder or a copy of it, keeps its subfolder there.
+    Any other file goes by its name alone.
     """
-    record, study, out = results.record, results.record.study, results.folder
+    record, study = results.record, results.record.study
     present = {table: metrics_in for table, metrics_in in metrics.items() if table in results.tables}
     fits = with_metrics(results.table.to_pylist(), present, lambda table: results.tables[table].to_pylist())
     by_feature_set = _grouped(fits, "dataset", "backbone")

@@ -1,10 +1,16 @@
+import secrets
+import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import boto3
+import psutil
 import pytest
-from support import ROOT, free_port, offline, started, wait_for
+import yaml
+from botocore.exceptions import BotoCoreError, ClientError
+from support import ROOT, free_port, hosts_in_use, is_listening, offline, require, started, wait_for
 
 START_RAY = [sys.executable, ROOT / "cluster" / "start_ray.py", "--object-store-memory=300000000"]
 
@@ -43,3 +49,33 @@ def head(tmp_path_factory):
     with started(command, folder / "head.log", cwd=folder, env=env) as process:
         wait_for((folder / "address").exists, "the head", process)
         yield Head(folder, (folder / "address").read_text(), f"http://127.0.0.1:{port}", env, process)
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    require("weed")
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "team")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secrets.token_hex(8))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
+    (tmp_path / "s3").mkdir()
+    as_composed = yaml.safe_load((ROOT / "infra" / "compose.yaml").read_text())["services"]["s3"]["command"].split()
+    command = ["weed", *as_composed, f"-dir={tmp_path}/s3", "-master.volumeSizeLimitMB=100", "-volume.max=50"]
+    assert "-ip.bind=127.0.0.1" in command
+    assert not [option for option in command if option.startswith("-s3.ip.bind")]  # It would open the gRPC port too.
+    client = boto3.Session().client("s3")  # The default session would keep the keys of an earlier test.
+
+    def has_bucket():
+        with suppress(BotoCoreError, ClientError):
+            return is_listening(ports["s3.port"]) and client.create_bucket(Bucket="nbl")
+
+    with started(
+        [*command, *(f"-{name}={port}" for name, port in ports.items())], tmp_path / "s3.log", stop=signal.SIGKILL
+    ) as process:
+        wait_for(has_bucket, "S3", process)
+        assert hosts_in_use([psutil.Process(process.pid)]) == {"127.0.0.1"}
+        yield client

@@ -7,14 +7,9 @@ import signal
 import socket
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-import boto3
-import psutil
 import pytest
-import yaml
-from botocore.exceptions import BotoCoreError, ClientError
 from support import (
     ROOT,
     STUDY,
@@ -34,7 +29,7 @@ from support import (
 )
 
 SERVER = ROOT / "infra" / "mlflow-server.sh"
-PASSWORD, S3_SECRET = secrets.token_hex(8), secrets.token_hex(8)
+PASSWORD = secrets.token_hex(8)
 
 
 @pytest.fixture
@@ -63,35 +58,6 @@ def postgres(tmp_path, monkeypatch):
                 "PGPASSWORD": PASSWORD,
                 "PGDATABASE": "postgres",
             }
-
-
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
-    require("weed")
-    ports = {
-        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-    }
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "team")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", S3_SECRET)
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
-    (tmp_path / "s3").mkdir()
-    as_composed = yaml.safe_load((ROOT / "infra" / "compose.yaml").read_text())["services"]["s3"]["command"].split()
-    command = ["weed", *as_composed, f"-dir={tmp_path}/s3", "-master.volumeSizeLimitMB=100", "-volume.max=50"]
-    assert "-ip.bind=127.0.0.1" in command
-    assert not [option for option in command if option.startswith("-s3.ip.bind")]  # It would open the gRPC port too.
-    client = boto3.client("s3")
-
-    def has_bucket():
-        with suppress(BotoCoreError, ClientError):
-            return is_listening(ports["s3.port"]) and client.create_bucket(Bucket="nbl")
-
-    with started(
-        [*command, *(f"-{name}={port}" for name, port in ports.items())], tmp_path / "s3.log", stop=signal.SIGKILL
-    ) as process:
-        wait_for(has_bucket, "S3", process)
-        assert hosts_in_use([psutil.Process(process.pid)]) == {"127.0.0.1"}
-        yield client
 
 
 def test_a_team_server_is_filled_in_once_it_is_up_and_no_secret_leaks(postgres, s3, clean, tmp_path):
@@ -124,7 +90,7 @@ def test_a_team_server_is_filled_in_once_it_is_up_and_no_secret_leaks(postgres, 
     everything = str(
         [output, again, runs, commands, (out / "study.json").read_text(), (tmp_path / "server.log").read_text()]
     )
-    assert not [secret for secret in (PASSWORD, S3_SECRET, login) if secret in everything]
+    assert not [secret for secret in (PASSWORD, os.environ["AWS_SECRET_ACCESS_KEY"], login) if secret in everything]
 
 
 def test_a_server_that_never_answers_is_given_up_on(clean, tmp_path):
