@@ -19,6 +19,13 @@ from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.targets import Target
 from libnbl.engine.feature_set import FeatureSet
 
+BACKBONES = {
+    "dinov2": {"name": "timm:vit_small_patch14_dinov2.lvd142m", "input_size": 224},
+    "clip": {"name": "open_clip:hf-hub:timm/vit_base_patch32_clip_224.openai"},
+    "resnet50": {"name": "timm:resnet50.a1_in1k"},
+    "vit-b": {"name": "vit"},
+}
+
 
 class Sample(NamedTuple):
     train: Floats

@@ -20,7 +20,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1")  # Some tests import the runtime th
 
 SLOW_FILES = re.compile(
     "test_(api|biased_labels|chain_studies|copies_in_studies|downloads|export|golden_features|gpu_path|image_studies"
-    "|class_names"
+    "|class_names|runtime"
     "|labelling_page|memory|packaging|predict|providers|released|reruns|run|shortlist|simulation|tracking|tracking_server)"
 )
 

@@ -212,11 +212,8 @@ def test_shortcuts_save_work_and_keep_the_features(architecture, pooling, is_che
         np.testing.assert_allclose(each(images), exact, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.skipif(
-    torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="needs a CPU with oneDNN"
-)
 @pytest.mark.parametrize("architecture", ["resnet26", "test_byobnet", "test_efficientnet", "test_convnext", "test_vit"])
-def test_the_fused_kernels_give_timms_features_at_every_batch_size(architecture, tmp_path):
+def test_each_precision_gives_timms_features_at_every_batch_size(architecture, tmp_path):
     model = saved(architecture, tmp_path / "net.pt", num_classes=0)
     with torch.no_grad():
         for weights in model.parameters():  # timm starts a residual branch at zero.
@@ -227,15 +224,12 @@ def test_the_fused_kernels_give_timms_features_at_every_batch_size(architecture,
     mean, deviation = (torch.tensor(channels) for channels in chosen.preprocessing.normalisation)
     with torch.no_grad():
         exact = model.eval()(((torch.tensor(pixels) / 255 - mean) / deviation).permute(0, 3, 1, 2)).numpy()
-    assert encoder.kernels.fuses
     for count in (1, len(pixels), 2):
         np.testing.assert_allclose(encoder(pixels[:count], "float32"), exact[:count], atol=1e-4 * np.abs(exact).max())
-    for encoder.kernels.fuses in (True, None):  # The second is what a GPU runs.
-        for precision in ("bfloat16", "mixed"):
-            encoder.networks.clear()
-            rounded = encoder(pixels[:2], precision)
-            assert lowest_cosine(exact[:2], rounded) > 0.995
-            assert np.abs(rounded - exact[:2]).max() > 1e-4 * np.abs(exact).max()
+    for precision in ("bfloat16", "mixed"):
+        rounded = encoder(pixels[:2], precision)
+        assert lowest_cosine(exact[:2], rounded) > 0.995
+        assert np.abs(rounded - exact[:2]).max() > 1e-4 * np.abs(exact).max()
 
 
 def test_whole_keeps_the_checkpoints_settings_and_crops_nothing(resnet18):

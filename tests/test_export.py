@@ -151,7 +151,7 @@ def test_only_its_own_file_is_replaced(photos, tmp_path, capsys):
 
 
 def test_what_cannot_be_exported_gets_one_line_and_no_file(photos, tmp_path, monkeypatch, capfd):
-    results, path = photos[0], tmp_path / "model.onnx"
+    results, path = photos[0], tmp_path / "output" / "model.onnx"
     assert main(["export", str(results.folder), "--backbone", "branching", "--trust-code", "--output", str(path)]) == 2
     (line,) = "".join(capfd.readouterr()).splitlines()
     assert "does not convert to ONNX" in line
@@ -166,7 +166,7 @@ def test_what_cannot_be_exported_gets_one_line_and_no_file(photos, tmp_path, mon
     monkeypatch.setattr(Preprocessing, "pixels", lambda self, image: np.asarray(image.rotate(180).resize((8, 8))))
     with pytest.raises(InputError, match="other features"):
         results.probe(backbone="pixels").export(path)
-    assert not list(tmp_path.iterdir())
+    assert not list(path.parent.iterdir())
 
 
 def test_the_mlflow_model_is_served_and_takes_image_bytes(photos, tmp_path):

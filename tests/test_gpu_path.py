@@ -84,7 +84,7 @@ def test_a_network_runs_whole_on_fake_cuda_tensors(precision, dtype, monkeypatch
     seen = []
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = TorchEncoder(backbone, Gpu("fake", "cuda"))
-        for layer in encoder.kernels.network.modules():
+        for layer in encoder.network.modules():
             if type(layer) is torch.nn.Conv2d:
                 layer.register_forward_hook(lambda _, __, made: seen.append((made.device.type, made.dtype)))
         features = encoder.forward(np.zeros((2, 8, 8, 3), np.uint8), precision)  # Small, so it is enlarged there.

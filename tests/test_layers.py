@@ -47,13 +47,12 @@ def test_a_transformers_layers_are_its_normalised_blocks(vit):
         np.testing.assert_allclose(found[name], expected[name], atol=1e-4)
 
 
-def test_a_cnns_layers_are_its_stages_and_keep_the_fused_kernels(resnet18):
+def test_a_cnns_layers_are_its_stages(resnet18):
     chosen = backbone(resnet18, layers=[0, 1, -2, -1], input_size=64)
     with torch.no_grad():
         stages = timm.create_model("resnet18.a1_in1k", pretrained=True, features_only=True).eval()(normalised(chosen))
     for found, index in zip(split(chosen).values(), (0, 1, -2, -1), strict=True):
         np.testing.assert_allclose(found, stages[index].mean((2, 3)), atol=1e-3)
-    assert chosen.load().kernels.fuses == backbone(resnet18, input_size=64).load().kernels.fuses
 
 
 @pytest.mark.parametrize(

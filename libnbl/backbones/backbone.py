@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
@@ -11,7 +11,7 @@ from libnbl.backbones.outputs import Output
 from libnbl.backbones.preprocessing import Preprocessing
 from libnbl.downloads import Download
 from libnbl.errors import InputError, first_line
-from libnbl.hashing import digest_file
+from libnbl.hashing import digest_file, digest_values
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from libnbl.backbones.layers import Layers
     from libnbl.backbones.readout import Readout
 
-Precision = Literal["float32", "bfloat16", "mixed", "float16"]
+Precision = Literal["float32", "bfloat16", "mixed", "float16", "int8"]
 PreprocessingName = Literal["auto", "native", "whole", "paper"]
 _TORCH_MEMORY = 700 << 20
+# Converting a network takes about as long as OpenVINO saves on this many images of 224 x 224.
+_IMAGES_TO_REPAY_CONVERSION = 500
 
 
 class NotConvertible(Exception):
@@ -87,15 +89,26 @@ class Backbone(Protocol):
     def graph(self) -> "ModelProto":
         """Return the ONNX graph from bytes (images, size, size, 3) to features, or raise `NotConvertible`."""
 
-    def load(self, *, on_gpu: bool = True) -> "Encoder":
-        """Build the encoder in this process, on its GPU if that is allowed and works."""
+    def quantised(self, calibration: str) -> "Backbone":
+        """Return this backbone in int8 with this calibration, or in float if that is empty."""
+
+    def load(self, *, on_gpu: bool = True, convert: bool = False) -> "Encoder":
+        """Build the encoder in this process, on its GPU if that is allowed and works.
+
+        On a CPU, a network runs in plain torch. With `convert`, or in int8, it runs on OpenVINO.
+        """
+
+
+def repays_conversion(backbone: Backbone, images: int) -> bool:
+    """Tell whether so many images are done sooner by converting the backbone first."""
+    return backbone.is_network and images * (backbone.preprocessing.size / 224) ** 2 >= _IMAGES_TO_REPAY_CONVERSION
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkBackbone(ABC):
     """A `Backbone` that is a torch network. A provider subclasses it, and writes `build`.
 
-    `arguments` is JSON text, because a dictionary could not be hashed.
+    `arguments` is JSON text, because a dictionary could not be hashed. `quantisation` is an int8 calibration.
     """
 
     family: ClassVar[str]
@@ -110,6 +123,7 @@ class NetworkBackbone(ABC):
     checkpoint_part: str | None = None
     arguments: str = "{}"
     selected: tuple[Output, ...] = (Output(),)
+    quantisation: str = field(default="", repr=False)
 
     @abstractmethod
     def build(self) -> "Layers":
@@ -153,6 +167,7 @@ class NetworkBackbone(ABC):
         chosen = [self.selected[self.outputs.index(output)]] if output else self.selected
         # A key that is not in use is left out, so that adding an option does not rename cached features.
         optional = {"arguments": json.loads(self.arguments), "checkpoint_part": self.checkpoint_part}
+        optional["quantisation"] = self.quantisation and digest_values(self.quantisation)
         return {
             "family": self.family,
             "architecture": self.architecture,
@@ -199,11 +214,31 @@ class NetworkBackbone(ABC):
             self.network()
 
     def graph(self) -> "ModelProto":
-        from libnbl.backbones.conversion import convert
+        import onnx
 
-        return convert(self)
+        from libnbl.backbones.network_graph import graph_bytes
 
-    def load(self, *, on_gpu: bool = True) -> "Encoder":
-        from libnbl.backbones.torch_encoder import load_encoder
+        return onnx.load_from_string(graph_bytes(self, self.identity()))
 
-        return load_encoder(self, on_gpu=on_gpu)
+    def quantised(self, calibration: str) -> Self:
+        return replace(self, quantisation=calibration)
+
+    def load(self, *, on_gpu: bool = True, convert: bool = False) -> "Encoder":
+        if on_gpu and not self.quantisation:
+            from libnbl.backbones.torch_encoder import gpu_encoder
+
+            if encoder := gpu_encoder(self):
+                return encoder
+        note = ""
+        if convert or self.quantisation:
+            from libnbl.backbones.openvino_encoder import OpenVinoEncoder
+
+            try:
+                return OpenVinoEncoder(self)
+            except NotConvertible as error:
+                if self.quantisation:
+                    raise InputError(f"{self.architecture} can no longer run in int8, because {error}") from error
+                note = f"runs in plain torch, which is slower, because {error}"
+        from libnbl.backbones.torch_encoder import TorchEncoder
+
+        return TorchEncoder(self, note=note)

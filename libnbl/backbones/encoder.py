@@ -27,6 +27,9 @@ class Encoder(Protocol):
 
     batch_size: int
     device_name: str
+    # The library that computes, and a clause that says why, if that is not the one that was asked for.
+    runtime: str
+    note: str
     # Whether it would rather take small images as they are, and enlarge them itself.
     enlarges: bool
     # How many columns each of the backbone's outputs takes, in their order.

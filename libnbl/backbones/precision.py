@@ -12,6 +12,8 @@ from libnbl.backbones.encoder import Encoder
 LEAST_COSINE = 0.999
 # A large shared mean makes any two feature vectors look parallel; a head sees what is left without it.
 LEAST_CENTRED_COSINE = 0.99
+# Rounding does most harm early, so under `mixed` this share of the layers stays in float32.
+MIXED_SHARE = 0.2
 
 
 def lowest_cosine(first: Floats, second: Floats) -> float:

@@ -44,7 +44,12 @@ def resolve_backbone(spec: BackboneSpec, preprocessing: PreprocessingName) -> Ba
 
 
 def backbone_for_saved_head(
-    spec: BackboneSpec, preprocessing: PreprocessingName, identity: dict[str, Any], *, trust_code: bool = False
+    spec: BackboneSpec,
+    preprocessing: PreprocessingName,
+    identity: dict[str, Any],
+    *,
+    quantisation: str = "",
+    trust_code: bool = False,
 ) -> Backbone:
     """Return the backbone that a saved head was fitted on, with its weights on this machine.
 
@@ -56,7 +61,7 @@ def backbone_for_saved_head(
             f"this head's backbone, {spec.name!r}, can run code that the head names; "
             "if you trust where it came from, pass --trust-code (trust_code=True in Python)"
         )
-    backbone = resolve_backbone(spec, preprocessing).fetched()
+    backbone = resolve_backbone(spec, preprocessing).fetched().quantised(quantisation)
     for candidate in (backbone, *backbone.earlier_versions()):
         if digest_values(candidate.identity()) == digest_values(identity):
             return candidate

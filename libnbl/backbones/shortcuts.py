@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from timm.layers.norm_act import BatchNormAct2d
-from timm.models.vision_transformer import Block
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from libnbl.backbones.readout import Readout
 
 _ALLOWED_CHANGE = 1e-4
+# What timm, open_clip and transformers call the norm before a transformer block's feed-forward layer.
+_SECOND_NORMS = ("norm2", "ln_2", "layer_norm2", "layernorm_after")
 
 
 def with_shortcuts(network: Readout, images: torch.Tensor, exact: torch.Tensor) -> Readout:
@@ -25,18 +26,18 @@ def with_shortcuts(network: Readout, images: torch.Tensor, exact: torch.Tensor) 
     """
     for rewrite in (_fold_batch_norms, _keep_class_token_only):
         with suppress(Exception):  # A user's module may not allow copying, or may fail once it is rewritten.
-            rewritten = sharing_weights(network)
-            if rewrite(rewritten, images) and is_unchanged(rewritten(images), exact, network.widths):
+            rewritten = _sharing_weights(network)
+            if rewrite(rewritten, images) and _is_unchanged(rewritten(images), exact, network.widths):
                 network = rewritten
     return network
 
 
-def sharing_weights(network: Readout) -> Readout:
+def _sharing_weights(network: Readout) -> Readout:
     """Copy a network but not its weights. A rewrite must replace any weights that it changes."""
     return copy.deepcopy(network, {id(weights): weights for weights in network.parameters()})
 
 
-def is_unchanged(features: torch.Tensor, exact: torch.Tensor, widths: Sequence[int]) -> bool:
+def _is_unchanged(features: torch.Tensor, exact: torch.Tensor, widths: Sequence[int]) -> bool:
     """Tell whether features differ only by rounding. Each output is judged alone, since their scales differ."""
     pairs = zip(torch.split(features, list(widths), 1), torch.split(exact, list(widths), 1), strict=True)
     return all((ours - true).norm() <= _ALLOWED_CHANGE * true.norm() for ours, true in pairs)
@@ -72,7 +73,7 @@ def _fold_batch_norms(network: nn.Module, images: torch.Tensor) -> bool:
 
 def _keep_class_token_only(network: nn.Module, images: torch.Tensor) -> bool:
     """A transformer's last feed-forward layer, two thirds of its block, need not see the tokens that are dropped."""
-    blocks = [layer for layer in network.modules() if type(layer) is Block]
-    if blocks:
-        blocks[-1].norm2.register_forward_pre_hook(lambda _, given: given[0][:, :1])
-    return bool(blocks)
+    norms = [layer for name, layer in network.named_modules() if name.rpartition(".")[2] in _SECOND_NORMS]
+    if norms:
+        norms[-1].register_forward_pre_hook(lambda _, given: given[0][:, :1])
+    return bool(norms)

@@ -1,4 +1,4 @@
-"""Runs a network on the GPU that this process was given, or else on its CPU."""
+"""Runs a network in torch, on the GPU that this process was given, or else on its CPU."""
 
 import logging
 from contextlib import suppress
@@ -11,7 +11,7 @@ from libnbl.arrays import Array, Floats, Tensor
 from libnbl.backbones.backbone import NetworkBackbone, Precision
 from libnbl.backbones.encoder import Gpu
 from libnbl.backbones.gpu import find_gpu, has_gpu
-from libnbl.backbones.kernels import DTYPES, Kernels, fast_precisions
+from libnbl.backbones.kernels import DTYPES, fast_precisions, network_in
 from libnbl.backbones.precision import LEAST_COSINE, lowest_cosine
 from libnbl.backbones.shortcuts import with_shortcuts
 from libnbl.backbones.torch_settings import exact_inference
@@ -21,21 +21,23 @@ _CPU_BATCH, _GPU_BATCH = 4, 256
 _log = logging.getLogger(__name__)
 
 
-def load_encoder(backbone: NetworkBackbone, *, on_gpu: bool) -> "TorchEncoder":
+def gpu_encoder(backbone: NetworkBackbone) -> "TorchEncoder | None":
     """Load a network on the GPU if it gives the CPU's features there. Apple's, for one, lacks some operations."""
-    if on_gpu and has_gpu() and not (gpu := find_gpu()).fault:
+    if has_gpu() and not (gpu := find_gpu()).fault:
         try:
             return TorchEncoder(backbone, gpu).checked()
         except (RuntimeError, TypeError):
             _log.debug("%s does not run on the %s", backbone.architecture, gpu.model, exc_info=True)
-    return TorchEncoder(backbone)
+    return None
 
 
 class TorchEncoder:
     """The `Encoder` of a network. It halves its batch whenever the device runs out of memory."""
 
-    def __init__(self, backbone: NetworkBackbone, gpu: Gpu | None = None) -> None:
-        on_gpu = gpu is not None
+    runtime = "torch"
+
+    def __init__(self, backbone: NetworkBackbone, gpu: Gpu | None = None, *, note: str = "") -> None:
+        on_gpu, self.note = gpu is not None, note
         self.device, self.device_name = (torch.device(gpu.device), gpu.model) if gpu else (torch.device("cpu"), "cpu")
         self.preprocessing, self.enlarges = backbone.preprocessing, on_gpu
         size = backbone.preprocessing.size
@@ -44,11 +46,9 @@ class TorchEncoder:
         network = backbone.network()
         self.widths = network.widths
         with exact_inference("cpu"):
-            sample, exact = network.sample, network.sample_features
-            quick = with_shortcuts(network, sample, exact).to(self.device)
+            self.network = with_shortcuts(network, network.sample, network.sample_features).to(self.device)
             if backbone.takes_channels_last:
-                quick.to(memory_format=torch.channels_last)
-            self.kernels = Kernels(quick, self.device.type, sample, exact)
+                self.network.to(memory_format=torch.channels_last)
         self.layout = torch.channels_last if backbone.takes_channels_last else torch.contiguous_format
         self.networks: dict[Precision, nn.Module] = {}
         self.mean, self.deviation = (
@@ -58,7 +58,7 @@ class TorchEncoder:
 
     def checked(self) -> "TorchEncoder":
         """Return this encoder, or raise `RuntimeError` if its device changes the features of the sample image."""
-        network = self.kernels.network
+        network = self.network
         with exact_inference(self.device.type):
             features = network(network.sample.to(self.device, copy=True)).cpu().numpy()
         if not lowest_cosine(network.sample_features.numpy(), features) >= LEAST_COSINE:
@@ -88,7 +88,7 @@ class TorchEncoder:
         """Give the float32 features of one batch, still on the device."""
         with exact_inference(self.device.type, self.threads):
             if precision not in self.networks:
-                self.networks[precision] = self.kernels.network_in(precision)
+                self.networks[precision] = network_in(self.network, precision, self.device.type)
             low_precision = torch.autocast(self.device.type, DTYPES[precision], precision != "float32")
             with torch.inference_mode():
                 images = self._full_size(pixels).contiguous(memory_format=self.layout)

@@ -24,6 +24,7 @@ class NamedImages:
     """Iterating gives each image's name and bytes, once. `notes` accounts for the files that are passed over."""
 
     images: Iterable[tuple[str, bytes]]
+    count: int
     notes: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[str, bytes]]:
@@ -34,10 +35,12 @@ def named_images(path: Path, image_column: str | None = None) -> NamedImages:
     """Find the images to label. Each is named by its path, or by its row number in a Parquet file."""
     refuse_archive(path)
     if not path.is_dir() and path.suffix.lower() == ".parquet":
+        count = 0
         with suppress(pa.ArrowException):  # Reading the file says what is wrong with it.
             # The training data may have been of another shape, such as a label table.
             image_column = image_column if image_column in pq.read_schema(path).names else None
-        return NamedImages((str(row), content) for row, content in enumerate(images_in(path, image_column)))
+            count = pq.read_metadata(path).num_rows
+        return NamedImages(((str(row), content) for row, content in enumerate(images_in(path, image_column))), count)
     files, notes = [path], tuple[str, ...]()
     if path.is_dir():
         listing = Listing(path)
@@ -45,7 +48,7 @@ def named_images(path: Path, image_column: str | None = None) -> NamedImages:
         files, notes = [path.joinpath(*route) for route in sorted(listing.images + listing.unsupported)], listing.notes
         if not files:
             raise InputError(" ".join([f"{path} holds no images.", *notes]))
-    return NamedImages(((printable(str(file)), file.read_bytes()) for file in files), notes)
+    return NamedImages(((printable(str(file)), file.read_bytes()) for file in files), len(files), notes)
 
 
 def named_features(

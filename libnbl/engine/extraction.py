@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import islice, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -24,16 +24,20 @@ from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes
 
 _BATCHES_AHEAD = 2
+_RECHECKED_IMAGES = 16
 _READERS_PER_CORE = 4  # A shared disk keeps a reader waiting for about 2 ms a file.
 # A GPU's process has two shards at once. One holds this lock, while the other is decoded or written.
 _DEVICE = threading.Lock()
 # The network that this process loaded last.
-_loaded: dict[tuple[Backbone, FeatureStore, int], Encoder] = {}
+_loaded: dict[tuple[Backbone, FeatureStore, int, bool], Encoder] = {}
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Some of a dataset's rows, the backbone to pass them through, and a store for each of its outputs."""
+    """Some of a dataset's rows, the backbone to pass them through, and a store for each of its outputs.
+
+    `convert` is as in `Backbone.load`. `computes_in` replaces a precision that has failed the check on OpenVINO.
+    """
 
     rows: pa.Table
     read_images: ImageReader
@@ -41,6 +45,8 @@ class Shard:
     label: str
     backbone: Backbone
     stores: tuple[FeatureStore, ...]
+    convert: bool = False
+    computes_in: Precision | None = None
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,14 @@ class NetworkCheck:
     seconds_per_image: float
     width: int
     device: str
+    note: str
 
 
 def check_network(shard: Shard, precision: Precision | None, is_settled: bool, allocation: Allocation) -> NetworkCheck:
     """Show that the network works, and time it. If the precision is not settled, choose it, trying this one first."""
     encoder = _encoder(shard, allocation)
     started, unreadable = time.perf_counter(), dict[str, str]()
-    batch = next(_batches(shard, encoder, len(shard.rows), allocation, unreadable), None)
+    batch = next(shard_batches(shard, len(shard.rows), allocation, unreadable, keep_small=encoder.enlarges), None)
     decoding = (time.perf_counter() - started) / len(shard.rows)
     if batch is None:
         name, cause = shard.rows["name"][0], unreadable[shard.rows["pixels_id"][0].as_py()]
@@ -72,7 +79,7 @@ def check_network(shard: Shard, precision: Precision | None, is_settled: bool, a
         precision = _choose_precision(shard, encoder, ids, pixels, precision)
         for store in shard.stores:
             store.record_precision(precision, ids)
-    pixels, native = pixels[: encoder.batch_size], native_precision(encoder, precision)
+    pixels, native = pixels[: encoder.batch_size], native_precision(encoder, shard.computes_in or precision)
     encoder(pixels, native)  # The first call lays out the weights.
     started = time.perf_counter()
     features = encode_finite(encoder, pixels, native)
@@ -81,7 +88,21 @@ def check_network(shard: Shard, precision: Precision | None, is_settled: bool, a
         raise InputError(f"{shard.label} gives every image the same features")
     # On a CPU the two share a core; on a GPU they overlap.
     seconds = decoding + encoding if encoder.device_name == "cpu" else max(decoding, encoding)
-    return NetworkCheck(precision, seconds, features.shape[1], encoder.device_name)
+    return NetworkCheck(
+        precision, seconds, features.shape[1], f"{encoder.device_name}, {encoder.runtime}", encoder.note
+    )
+
+
+def recheck(shard: Shard, precision: Precision, is_auto: bool, allocation: Allocation) -> tuple[Precision, str]:
+    """Return the precision for a converted network to compute in, and the encoder's note.
+
+    The precision that `auto` settled may have passed the check only in torch, which rounds differently.
+    """
+    encoder = _encoder(shard, allocation)
+    if is_auto and encoder.device_name == "cpu" and native_precision(encoder, precision) != "float32":
+        for _, pixels in islice(shard_batches(shard, _RECHECKED_IMAGES, allocation, {}, keep_small=False), 1):
+            precision = first_that_agrees(encoder, pixels, dict.fromkeys([precision, *encoder.fast_precisions()]))
+    return precision, encoder.note
 
 
 def _choose_precision(
@@ -109,8 +130,9 @@ def warm_up(shard: Shard, allocation: Allocation) -> None:
 def extract(shard: Shard, precision: Precision, allocation: Allocation) -> None:
     """Store the features of the shard's images, and record those images that cannot be read."""
     encoder = _encoder(shard, allocation)
-    native, unreadable = native_precision(encoder, precision), dict[str, str]()
-    batches = _batches(shard, encoder, encoder.batch_size, allocation, unreadable)
+    native, unreadable = native_precision(encoder, shard.computes_in or precision), dict[str, str]()
+    assert (native == "int8") == (precision == "int8"), "only a quantised network gives int8 features"
+    batches = shard_batches(shard, encoder.batch_size, allocation, unreadable, keep_small=encoder.enlarges)
     done: list[str] = []
     # One array per shard: a list of small ones between the network's large buffers fragments the heap.
     features = np.empty((0, 0), np.float32)
@@ -179,7 +201,8 @@ def unload() -> None:
 def _encoder(shard: Shard, allocation: Allocation) -> Encoder:
     """Load the network, unless it is the one that this process loaded last."""
     store = shard.stores[0]
-    if not (encoder := _loaded.get(key := (shard.backbone, store, allocation.gpus))):
+    key = (shard.backbone, store, allocation.gpus, shard.convert)
+    if not (encoder := _loaded.get((*key[:3], True)) or _loaded.get(key)):
         with _DEVICE:  # Loading changes torch's settings and random numbers for a while.
             if key not in _loaded:
                 unload()
@@ -188,21 +211,22 @@ def _encoder(shard: Shard, allocation: Allocation) -> Encoder:
                     raise InputError(
                         f"{backbone.weights} differs from the weights that the study began with; run it again"
                     )
-                _loaded[key] = backbone.load(on_gpu=bool(allocation.gpus))
+                _loaded[key] = backbone.load(on_gpu=bool(allocation.gpus), convert=shard.convert)
             encoder = _loaded[key]
     encoder.use_threads(allocation.cpus)
     return encoder
 
 
-def _batches(
-    shard: Shard, encoder: Encoder, size: int, allocation: Allocation, unreadable: dict[str, str]
+def shard_batches(
+    shard: Shard, size: int, allocation: Allocation, unreadable: dict[str, str], *, keep_small: bool
 ) -> Iterator[tuple[list[str], Array]]:
+    """Yield the ids and pixels of each batch of a shard's images, as `decoded_batches` does."""
     return decoded_batches(
         checked_contents(shard.rows, shard.read_images, _READERS_PER_CORE * allocation.cpus * allocation.gpus),
         shard.backbone.preprocessing,
         size,
         allocation.cpus,
         unreadable,
-        keep_small=encoder.enlarges,
+        keep_small=keep_small,
         rendering=shard.rendering,
     )

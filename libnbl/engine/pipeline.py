@@ -24,6 +24,7 @@ from libnbl.engine import extraction as bodies
 from libnbl.engine.choice import check_memory
 from libnbl.engine.executor import Allocation, Capacity, Executor, Handle, Task, WorkerLost
 from libnbl.engine.feature_set import FeatureSet
+from libnbl.engine.int8_trial import Int8Trial
 from libnbl.engine.narrowing import narrow
 from libnbl.engine.plan import Job, Plan
 from libnbl.engine.preflight import check_nodes
@@ -147,24 +148,44 @@ class Pipeline:
         """Try every network before using any at length, so that a bad one is refused early. Returns their widths."""
         widths = {}
 
+        def sample(extraction: Extraction) -> bodies.Shard:
+            # Most backbones see too few images in a shortlist's rounds to repay a conversion.
+            is_rival = extraction.data.spec.label in self.plan.shortlists_left
+            return replace(extraction.sample(), convert=False) if is_rival else extraction.sample()
+
         async def check(extraction: Extraction, stage: int) -> None:
-            arguments = (extraction.sample(), extraction.precision, extraction.is_settled)
+            label = extraction.data.spec.label
+            if extraction.awaits_trial:
+                self.progress.say(f"Trying {extraction.spec.label} in int8 on {label}")
+                trial = Int8Trial.of(self.plan.datasets[label], extraction.sample(), self.plan.metrics[label][0])
+                extraction.follow(await self.executor.run(_network_task(extraction, Int8Trial.run, (trial,), stage)))
+                self.progress.say(extraction.notes[-1])
+            shard, was_settled = sample(extraction), extraction.is_settled
+            arguments = (shard, extraction.precision, was_settled)
             found = await self.executor.run(_network_task(extraction, bodies.check_network, arguments, stage))
             extraction.precision, extraction.seconds_per_image = found.precision, found.seconds_per_image
+            extraction.computes_in = found.precision if shard.convert and not was_settled else None
             extraction.read_cache(extraction.data)
             widths[extraction.spec.label] = found.width // len(extraction.backbone.outputs)
+            self._note(extraction, found.note)
             self.progress.say(
-                f"{extraction.spec.label} on {extraction.data.spec.label}: {found.width:,} features in "
+                f"{extraction.spec.label} on {label}: {found.width:,} features in "
                 f"{found.precision}, {1 / found.seconds_per_image:,.1f} images/s per worker ({found.device})"
             )
 
         calls = [check(extraction, stage) for stage, extraction in enumerate(extractions)]
-        if first := next((each for each in extractions if each.backbone.is_network), None):
+        if first := next((each for each in extractions if each.backbone.is_network and not each.awaits_trial), None):
             slots = min((await self.executor.capacity()).slots(True), len(first.missing) // _LEAST_IMAGES)
-            warm_up = _network_task(first, bodies.warm_up, (first.sample(),), len(calls))
+            warm_up = _network_task(first, bodies.warm_up, (sample(first),), len(calls))
             calls += [self.executor.run(warm_up) for _ in range(slots - len(calls))]
         await _gather(calls)
         return widths
+
+    def _note(self, extraction: Extraction, clause: str) -> None:
+        """Tell the user, once, how a network is run."""
+        if clause and (note := f"{extraction.spec.label} {clause}.") not in extraction.notes:
+            extraction.notes.append(note)
+            self.progress.say(note)
 
     async def _run_dataset(self, label: str) -> None:
         async def extract(extractions: Sequence[Extraction]) -> None:
@@ -211,6 +232,12 @@ class Pipeline:
             self.progress.advance("Extracting", len(rows))
 
         self.progress.expect("Extracting", len(extraction.missing))
+        if not extraction.computes_in and (shard := extraction.sample()).convert:
+            recheck = _network_task(
+                extraction, bodies.recheck, (shard, extraction.precision, extraction.is_auto), stage
+            )
+            extraction.computes_in, note = await self.executor.run(recheck)
+            self._note(extraction, note)
         capacity, is_network = await self._capacity(), extraction.backbone.is_network
         least = _LEAST_IMAGES_ON_A_GPU if is_network and capacity.gpus else _LEAST_IMAGES
         cut = shards(len(extraction.missing), extraction.seconds_per_image, capacity.slots(is_network), least)

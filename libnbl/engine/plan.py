@@ -172,6 +172,7 @@ class Plan:
     def list_work(self, job: Job) -> None:
         """List the job's feature sets and their work. That must be done again once its images are extracted."""
         data, job.agendas = self.datasets[job.dataset], []
+        data.notes.extend(note for note in (job.extraction.notes if job.extraction else ()) if note not in data.notes)
         outputs = job.extraction.outputs() if job.extraction else [ready_output(data)]
         for (label, features, provenance, recipe), vectors in zip(outputs, job.class_vectors, strict=True):
             with _naming(job.dataset):

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from libnbl.backbones import Backbone, BackboneSpec, Precision
-from libnbl.backbones.backbone import PreprocessingName
+from libnbl.backbones.backbone import PreprocessingName, repays_conversion
 from libnbl.cache.features import CachedFeatures, Features, FeatureStore, ReadyFeatures
 from libnbl.cache.shelf import Shelf
 from libnbl.curves.fitting import NO_BACKBONE
 from libnbl.engine.dataset import DatasetRows
 from libnbl.engine.extraction import Shard, in_reading_order
 from libnbl.engine.feature_set import FeatureSet
+from libnbl.engine.int8_trial import Verdict, known_verdict
 from libnbl.hashing import digest_values
 
 _CHECKED_IMAGES = 32
@@ -28,7 +29,11 @@ Output = tuple[str, Features, dict[str, Any], dict[str, Any] | None]
 
 
 class Extraction:
-    """One backbone over one dataset. Until `is_settled`, `precision` is only the one that the cache has most of."""
+    """One backbone over one dataset. Until `is_settled`, `precision` is only the one that the cache has most of.
+
+    A study that asks for int8 `awaits_trial` until there is a verdict, and has no features so far. `notes` tells the
+    user how the network is run, where that needs saying.
+    """
 
     def __init__(
         self,
@@ -39,7 +44,28 @@ class Extraction:
         precision: Precision | Literal["auto"],
         cache: Shelf,
     ) -> None:
-        self.spec, self.preprocessing, self.backbone = spec, preprocessing, backbone
+        self.spec, self.preprocessing, self.data, self._cache = spec, preprocessing, data, cache
+        self.notes: list[str] = []
+        self.computes_in: Precision | None = None
+        self._calibration = ""
+        weights = sum(file.stat().st_size for file in backbone.files)
+        self.seconds_per_image = (
+            _SECONDS_TO_DECODE + _SECONDS_PER_WEIGHT_BYTE * weights * (backbone.preprocessing.size / 224) ** 2
+        )
+        self._choose(backbone, precision)
+        self.awaits_trial = self.precision == "int8"
+        if self.awaits_trial and (verdict := known_verdict(self.stores[0], data.rows)):
+            self.follow(verdict)
+
+    def follow(self, verdict: Verdict) -> None:
+        """Run in int8 if the verdict allows it, and otherwise as `auto` would."""
+        self.awaits_trial, self._calibration = False, verdict.calibration
+        self._choose(self.backbone.quantised(verdict.calibration), "int8" if verdict.calibration else "auto")
+        outcome = "is run in int8:" if verdict.calibration else "is not run in int8, because"
+        self.notes.append(f"{self.spec.label} {outcome} {verdict.reason}.")
+
+    def _choose(self, backbone: Backbone, precision: Precision | Literal["auto"]) -> None:
+        self.backbone, self.is_auto, data, cache = backbone, precision == "auto", self.data, self._cache
         self.identities = [backbone.identity(output) for output in backbone.outputs]
         self.stores = tuple(FeatureStore.of(identity, cache) for identity in self.identities)
         named = "float32" if not backbone.is_network else None if precision == "auto" else precision
@@ -47,10 +73,6 @@ class Extraction:
         self.precision: Precision | None = named or next(filter(None, checked), None)
         self.is_settled = self.precision is not None
         self.precision = self.precision or self.stores[0].likeliest_precision(data.rows["pixels_id"])
-        weights = sum(file.stat().st_size for file in backbone.files)
-        self.seconds_per_image = (
-            _SECONDS_TO_DECODE + _SECONDS_PER_WEIGHT_BYTE * weights * (backbone.preprocessing.size / 224) ** 2
-        )
         self.read_cache(data)
 
     def read_cache(self, data: DatasetRows) -> None:
@@ -79,14 +101,14 @@ class Extraction:
                 "precision": self.precision,
                 "identity": identity,
                 "rendering": asdict(self.data.rendering),
-            }
+            } | ({"quantisation": self._calibration} if self._calibration else {})
             yield label, features, provenance, recipe
 
     def shard(self, rows: pa.Table) -> Shard:
         assert self.data.source.read_images, "only images are extracted"
-        return Shard(
-            rows, self.data.source.read_images, self.data.rendering, self.spec.label, self.backbone, self.stores
-        )
+        reading = (rows, self.data.source.read_images, self.data.rendering)
+        convert = repays_conversion(self.backbone, len(self.missing))
+        return Shard(*reading, self.spec.label, self.backbone, self.stores, convert, self.computes_in)
 
     def sample(self) -> Shard:
         """Take the first images by content: a sample of every class, and nearly the same one as the dataset grows."""

@@ -43,7 +43,9 @@ def image_model(head: SavedHead, backbone: Backbone, encode: Callable[[Array], F
     try:
         features = graph.Reshape(graph.include(backbone.graph(), pixels), [-1])
     except NotConvertible as error:
-        raise InputError(f"its backbone does not convert to ONNX ({error}); choose another with --backbone") from error
+        raise InputError(
+            f"its backbone does not convert to ONNX, because {error}; choose another with --backbone"
+        ) from error
     pictures = [sample_picture(*shape) for shape in _SHAPES]
     expected = encode(np.stack([backbone.preprocessing.pixels(picture) for picture in pictures]))
     given = image.typed(np.uint8, ["height", "width", 3])

@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from libnbl.arrays import Floats
 from libnbl.backbones import Backbone, BackboneSpec, backbone_for_saved_head
+from libnbl.backbones.backbone import repays_conversion
 from libnbl.backbones.encoder import Encoder
 from libnbl.backbones.precision import encode_finite, native_precision
 from libnbl.curves.targets import TARGETS
 from libnbl.datasets import locate_input
 from libnbl.datasets.images import Rendering
 from libnbl.datasets.sequences import COLUMNS, sequences_in
-from libnbl.datasets.unlabelled import named_features, named_images
+from libnbl.datasets.unlabelled import NamedImages, named_features, named_images
 from libnbl.decoding import decoded_batches
 from libnbl.errors import InputError, some
 from libnbl.files import expand_home
@@ -30,6 +31,9 @@ from libnbl.results.summary import as_cell
 
 _ROWS_PER_BATCH = 4096
 _SCORES_PER_BATCH = 1 << 22
+# Enough that their close calls fill one of the network's own batches.
+_IMAGES_PER_BATCH = 64
+_MOST_IMAGES_IN_FLOAT32 = 256
 
 
 class Probe:
@@ -67,6 +71,7 @@ class Probe:
         self._lasting_notes = [note] if note else []
         self.notes: list[str] = list(self._lasting_notes)
         self.unreadable: dict[str, str] = {}
+        self._encoders: dict[bool, Encoder] = {}
 
     def __repr__(self) -> str:
         return f"<Probe: {self.name}, {len(self.classes):,} {TARGETS[self.head.about['target']].noun}>"
@@ -101,7 +106,8 @@ class Probe:
             return pa.concat_tables(self._label_features([values], places, "the input", columns))
         images = values.ravel()
         contents = (image if isinstance(image, bytes) else expand_home(image).read_bytes() for image in images)
-        tables = list(self._label_images(((str(row), each) for row, each in enumerate(contents)), columns))
+        named = NamedImages(((str(row), each) for row, each in enumerate(contents)), len(images))
+        tables = list(self._label_images(named, columns))
         if self.unreadable:
             names = {
                 row: f"input {row}" if isinstance(images[int(row)], bytes) else images[int(row)]
@@ -158,7 +164,7 @@ class Probe:
             try:
                 check_exportable(self.head)
                 if self.head.about["backbone"]:
-                    model = image_model(self.head, self._backbone, lambda pixels: self._encoder(pixels, "float32"))
+                    model = image_model(self.head, self._backbone, lambda pixels: self._encoder()(pixels, "float32"))
                 else:
                     model = feature_model(self.head)
             except InputError as error:
@@ -180,9 +186,7 @@ class Probe:
             for batch in self._label_features(table.features.scan(), table.others, path, columns):
                 yield batch.add_column(0, "path", [names[start : (start := start + len(batch))]])
             return
-        images = named_images(path, about.get("image_column"))
-        self.notes = [*self._lasting_notes, *images.notes]
-        yield from self._label_images(images, columns)
+        yield from self._label_images(named_images(path, about.get("image_column")), columns)
 
     def _locate(self, source: str) -> tuple[Path, bool]:
         return locate_input(source, expects_images=bool(self.head.about["backbone"]))
@@ -220,21 +224,28 @@ class Probe:
         order, lengths = np.concatenate(sequences), np.array(list(map(len, sequences)))
         yield columns.table(np.concatenate(list(blocks))[order], lengths=lengths).take(np.argsort(order))
 
-    def _label_images(self, named: Iterable[tuple[str, bytes]], columns: Columns) -> Iterator[pa.Table]:
+    def _label_images(self, named: NamedImages, columns: Columns) -> Iterator[pa.Table]:
         """Yield a table for each batch of images, and a last one with only the paths of the unreadable ones."""
-        encoder, recipe = self._encoder, self.head.about["backbone"]
-        precision = native_precision(encoder, recipe["precision"])
+        encoder, recipe = self._encoder(named.count), self.head.about["backbone"]
+        precision = (
+            native_precision(encoder, recipe["precision"]) if named.count > _MOST_IMAGES_IN_FLOAT32 else "float32"
+        )
+        self.notes = [*self._lasting_notes, *named.notes, *([f"The backbone {encoder.note}."] if encoder.note else [])]
         self.unreadable = {}
         for names, pixels in decoded_batches(
             named,
             self._backbone.preprocessing,
-            encoder.batch_size,
+            max(encoder.batch_size, _IMAGES_PER_BATCH),
             os.cpu_count() or 1,
             self.unreadable,
             keep_small=encoder.enlarges,
             rendering=Rendering(**recipe.get("rendering", {})),
         ):
-            yield columns.table(encode_finite(encoder, pixels, precision)).add_column(0, "path", [names])
+            features = encode_finite(encoder, pixels, precision)
+            # So the labels are those of float32, and of the exported file, on any hardware.
+            if precision != "float32" and (is_close := self.head.is_close_call(features)).any():
+                features[is_close] = encoder(pixels[is_close], "float32")
+            yield columns.table(features).add_column(0, "path", [names])
         schema = columns.schema.insert(0, pa.field("path", pa.string()))
         yield pa.Table.from_pylist([{"path": name} for name in self.unreadable], schema)
 
@@ -243,11 +254,15 @@ class Probe:
         if not (recipe := self.head.about["backbone"]):
             raise InputError("this head was fitted on ready features, so it takes a feature table and not images")
         spec = BackboneSpec(**recipe["spec"])
-        return backbone_for_saved_head(spec, recipe["preprocessing"], recipe["identity"], trust_code=self.trust_code)
+        options = {"quantisation": recipe.get("quantisation", ""), "trust_code": self.trust_code}
+        return backbone_for_saved_head(spec, recipe["preprocessing"], recipe["identity"], **options)
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return self._backbone.load()
+    def _encoder(self, images: int = 0) -> Encoder:
+        """Load the backbone for so many images. Once it has been converted, it stays so."""
+        convert = True in self._encoders or repays_conversion(self._backbone, images)
+        if convert not in self._encoders:
+            self._encoders = {convert: self._backbone.load(convert=convert)}
+        return self._encoders[convert]
 
 
 def _as_text(cell: object) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from libnbl.arrays import Array, Floats, Integers
+from libnbl.arrays import Array, Flags, Floats, Integers
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.curves.acceptance import Acceptance
 from libnbl.curves.confidence import Calibration, TagCalibration
@@ -21,6 +21,8 @@ from libnbl.heads.scorers import SCORERS, Scorer
 from libnbl.locations import Location
 
 _MOST_BYTES = 2_000_000_000  # Of one value in a Parquet file.
+# A share of the calibration's scale, which is the gap between two scores that makes one class e times as likely.
+_CLOSE_GAP = 0.5
 # The column of each field of a `Familiarity`. A scorer's columns have its fields' own names.
 _FAMILIARITY = {
     "prototypes": "prototypes",
@@ -130,3 +132,13 @@ class SavedHead:
         if self.calibration:
             return codes, self.calibration.probabilities(scores)
         return codes, np.exp(self.scorer.log_probabilities(scores))
+
+    def is_close_call(self, features: Floats) -> Flags:
+        """Mark the rows whose label could change if the features were rounded. With no calibration, any could."""
+        if self.calibration is None or self.scorer.uses_sequences:
+            return np.ones(len(features), bool)
+        scores = self.scorer.scores(features)
+        if isinstance(self.calibration, TagCalibration):
+            return np.asarray((np.abs(scores) < _CLOSE_GAP * np.array(self.calibration.scales)).any(axis=1))
+        second, best = np.partition(scores, -2, axis=1)[:, -2:].T
+        return np.asarray(best - second < _CLOSE_GAP * self.calibration.scale)

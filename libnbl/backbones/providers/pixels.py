@@ -24,7 +24,7 @@ class PixelEncoder:
     """An `Encoder` that returns the pixels, from 0 to 1."""
 
     batch_size = 256
-    device_name = "cpu"
+    device_name, runtime, note = "cpu", "NumPy", ""
     enlarges = False
 
     def __init__(self, size: int) -> None:
@@ -77,7 +77,10 @@ class Pixels:
         features = pixels.graph.Flatten(pixels).to(np.float32) / np.float32(255)
         return pixels.graph.model(pixels.typed(np.uint8), features.typed(np.float32))
 
-    def load(self, *, on_gpu: bool = True) -> PixelEncoder:
+    def quantised(self, calibration: str) -> Self:
+        return self
+
+    def load(self, *, on_gpu: bool = True, convert: bool = False) -> PixelEncoder:
         return PixelEncoder(self.preprocessing.size)
 
 
