@@ -25,15 +25,17 @@ from libnbl.engine.progress import Progress
 LEAST_COVERAGE = 0.85
 
 
-def one_run(X: np.ndarray, y: np.ndarray, batches: int, seed: int) -> tuple[Standing, float]:
+def one_run(X: np.ndarray, y: np.ndarray, batches: int, seed: int) -> tuple[Standing, float, float]:
     apart, rows = np.split(np.random.default_rng(seed).permutation(len(X)), [len(X) // 3])
     with TemporaryDirectory() as scratch:
         # The random picks follow the rows' content, so a tiny change gives each run its own.
         np.savez(file := Path(scratch, "pool.npz"), X=X[rows] + 1e-5 * seed, y=[""] * len(rows))
         collection = Collection(libnbl.Study(datasets=[file], find_copies=False), Path(scratch, "labels.csv"), [])
         sample, paths = Extractor(collection, Progress()).sample(), collection.file.names.paths
+        is_guessed = []
         for _ in range(batches):
             batch = sample.choose(collection.answers(), None, BATCH_ROWS)
+            is_guessed += [] if batch.guesses is None else list(batch.guesses == y[rows[batch.rows]].astype(str))
             picks = zip(batch.rows, np.where(batch.is_random, "random", "model").tolist(), strict=True)
             given = {paths[row]: Entry(str(y[rows[row]]), "labelled", picked) for row, picked in picks}
             collection.file.update(lambda _, given=given: given)
@@ -42,7 +44,7 @@ def one_run(X: np.ndarray, y: np.ndarray, batches: int, seed: int) -> tuple[Stan
         collection.file.forget()
     labelled = rows[list(answers.labels)]
     head = libnbl.Auto().fit(X[labelled], y[labelled], pool=X[np.setdiff1d(rows, labelled)])
-    return standing, 1 - head.score(X[apart], y[apart])
+    return standing, 1 - head.score(X[apart], y[apart]), np.mean(is_guessed)
 
 
 def main() -> bool:
@@ -55,9 +57,11 @@ def main() -> bool:
         with np.load(file) as arrays:
             X, y = (arrays[name][arrays["y"].astype(str) != ""] for name in ("X", "y"))
         runs = [one_run(X, y, options.batches, seed) for seed in range(options.runs)]
-        holds = [standing.error.low <= error <= standing.error.high for standing, error in runs]
-        shown, low, high, true = np.mean([(*vars(standing.error).values(), error) for standing, error in runs], axis=0)
-        counts = f"held in {sum(holds)} of {len(holds)}"
+        holds = [standing.error.low <= error <= standing.error.high for standing, error, _ in runs]
+        shown, low, high, true = np.mean(
+            [(*vars(standing.error).values(), error) for standing, error, _ in runs], axis=0
+        )
+        counts = f"held in {sum(holds)} of {len(holds)}, {np.mean([run[2] for run in runs]):.0%} of guesses right"
         print(f"{file.stem}: shown {shown:.1%} ({low:.1%} to {high:.1%}), true {true:.1%}, {counts}")
         covered += holds
     return verdict(

@@ -190,7 +190,7 @@ def test_the_estimate_rests_on_the_random_rows_and_suspects_come_back_once(tmp_p
         # Were the six wrong labels scored, the error would be at least 4 %.
         assert standing.scored == 100
         assert standing.error.low <= standing.error.value <= 0.02 < standing.error.high
-        assert standing.is_helping is not True
+        assert standing.is_helping is False
         suspects = [each for each in batch_of(session) if each.is_suspect]
         assert len(suspects) == 4
         assert all(each.name in wrong and each.guess == truth(each.name) for each in suspects)

@@ -90,7 +90,9 @@ def assess_labels(
     if not isinstance(ahead := forecast(curve, len(data.classes), estimate), Forecast):
         return standing
     least, most = np.quantile(np.minimum(ahead.gains * ahead.decays, ahead.levels), (0.2, 0.8))
-    is_helping = True if least >= _WORTHWHILE_GAIN else False if most < _WORTHWHILE_GAIN else None
+    # A few rows often get the same answers at every size. That is no reason to stop, unless they could show the gain.
+    is_flat = most < _WORTHWHILE_GAIN and len(design.scored) * _WORTHWHILE_GAIN >= 1
+    is_helping = True if least >= _WORTHWHILE_GAIN else False if is_flat else None
     return replace(standing, doubled=ahead.error_at(2), is_helping=is_helping)
 
 

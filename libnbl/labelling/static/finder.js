@@ -26,7 +26,7 @@ export function findClass(classes, isAdding, onChoose) {
   function search() {
     const typed = $("query").value.trim().normalize();
     const sought = typed.toLowerCase();
-    const rank = (name) => (name === typed ? -2 : name.toLowerCase() === sought ? -1 : name.toLowerCase().indexOf(sought));
+    const rank = (name) => (name.toLowerCase() === sought ? -1 - (name === typed) : name.toLowerCase().indexOf(sought));
     const found = classes.filter((name) => name.toLowerCase().includes(sought)).sort((a, b) => rank(a) - rank(b));
     options = found.slice(0, isAdding && !typed ? 0 : MOST_MATCHES).map((name) => ({ name, isNew: false }));
     if (typed && !classes.includes(typed)) {

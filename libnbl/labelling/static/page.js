@@ -152,7 +152,8 @@ function undo() {
   const isSame = (one, other) => one.row === other.row && one.is_suspect === other.is_suspect;
   const changed = step.questions.filter(isChanged);
   if (!changed.every((one) => grid.questions.some((other) => isSame(one, other)))) grid.show(step.questions);
-  apply(step.changes.map((change) => ({ row: change.row, old: change.new, new: change.old })), () => undoSteps.push(step));
+  const reversed = step.changes.map((change) => ({ row: change.row, old: change.new, new: change.old }));
+  apply(reversed, () => undoSteps.push(step));
   grid.select(grid.questions.filter(isChanged).slice(0, 1));
   notify("Undone");
 }
