@@ -125,7 +125,7 @@ class Collection:
                 keys["extra_labels"] = (*keys.get("extra_labels", ()), str(table))
         for key, value in keys.items():
             words += ["--set", f"{key}={_as_setting(value)}"]
-        if "backbones" in self.study.model_fields_set:
+        if self.study.backbones != Study(datasets=[self.spec]).backbones:
             words += [word for spec in self.study.backbones for word in ("--backbone", spec.name)]
         return shlex.join(["nbl", "run", *words, *["--cache", self.cache] * bool(self.cache)])
 

@@ -127,13 +127,14 @@ class Extractor:
     def extract(self, first: Sequence[int] | None = None) -> Generator[int, None, None]:
         """Extract what is missing, and yield the number of images in each shard once it is stored.
 
-        With `first`, the order is random, but those rows follow the first few hundred. Without it, the images are
-        read in the order in which they are stored, which is faster.
+        With `first`, someone is labelling meanwhile, so one core is left to them. The order is then random, but those
+        rows come with the first few hundred. Otherwise the images are read as they are stored, which is faster.
         """
         if not (extraction := self.extraction) or not self.left:
             return
         is_network = extraction.backbone.is_network
-        allocation = Allocation(usable_cores(), InProcess(on_gpu=is_network).current_capacity().gpus)
+        cores = usable_cores() if first is None else max(1, usable_cores() - 1)
+        allocation = Allocation(cores, InProcess(on_gpu=is_network).current_capacity().gpus)
         try:
             found = bodies.check_network(extraction.sample(), extraction.precision, extraction.is_settled, allocation)
             extraction.precision = found.precision
