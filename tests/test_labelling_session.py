@@ -99,6 +99,17 @@ def test_a_stale_copy_is_merged_with_the_newer_labels(photos, while_running):
     assert sum(row["note"].startswith("mine") for row in read_rows(table, ";")) == 23
 
 
+def test_a_row_that_a_stale_copy_lacks_is_still_marked_as_the_models_pick(photos):
+    table = photos / "labels.csv"
+    with sitting(photos) as session:
+        label(session, batch_of(session))
+        stale, second = table.read_bytes(), batch_of(session)
+        picked = {row["path"]: row["picked"] for row in read_rows(table)}
+        table.write_bytes(stale)
+        label(session, second)
+    assert {row["path"]: row["picked"] for row in read_rows(table)} == picked
+
+
 def test_a_label_that_is_cleared_on_purpose_stays_cleared_and_a_deleted_table_starts_afresh(photos):
     table = photos / "labels.csv"
     with sitting(photos) as session:

@@ -64,6 +64,8 @@ class Sample:
         return {row: found[self.places[row]] for row in rows if self.places[row] in found}
 
     def _among(self, answers: Answers, names: ClassVectors | None, is_open: Flags, count: int) -> Batch:
+        if not is_open.any():
+            return Batch(np.arange(0), is_open[:0], None, None)
         known = {
             int(self.places[row]): label
             for row, label in answers.labels.items()

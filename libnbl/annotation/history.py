@@ -13,19 +13,23 @@ Step = dict[str, tuple[Entry | None, Entry]]
 
 
 class History:
-    """A file with a line of JSON for each action. `classes` has the page's classes, in the order of their keys."""
+    """A file with a line of JSON for each action. `classes` has the page's classes, in the order of their keys.
+
+    `picked` remembers how each row was picked, by path, in case it is answered after the table has lost it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._bytes_read = path, 0
         self.steps: list[Step] = []
         self.classes: list[str] = []
+        self.picked: dict[str, str] = {}
 
     def refresh(self) -> bool:
         """Read the lines that are new, which another process may have written. Tell whether there were any."""
         self.path.touch(0o600)
         with self.path.open("rb") as file:
             if os.fstat(file.fileno()).st_size < self._bytes_read:
-                self.steps, self._bytes_read = [], 0
+                self.steps, self.picked, self._bytes_read = [], {}, 0
             file.seek(self._bytes_read)
             lines, self._bytes_read = file.readlines(), file.tell()
         for line in lines:
@@ -34,6 +38,7 @@ class History:
                 self.classes = record.get("classes", self.classes)
                 if rows := record.get("rows"):
                     self.steps.append({path: (old and Entry(*old), Entry(*new)) for path, (old, new) in rows.items()})
+                    self.picked |= {path: new.picked for path, (_, new) in self.steps[-1].items() if new.picked}
         return bool(lines)
 
     def add(self, **record: Step | list[str]) -> None:

@@ -138,10 +138,10 @@ class Session:
             for name in sorted({new.label for _, _, new in changes} - {"", *self._classes()}):
                 self.add_class(name)
             answers = collection.answers()
-            seen = collection.file.entries
+            seen, picked = collection.file.entries, collection.file.history.picked
             stale = [row for row, old, new in changes if _answer(answers, row) not in (old, new)]
             wanted = {
-                paths[row]: Entry(*new, answers.entries.get(row, Entry()).picked)
+                paths[row]: Entry(*new, answers.entries.get(row, Entry()).picked or picked.get(paths[row], ""))
                 for row, _, new in changes
                 if row not in stale
             }

@@ -56,6 +56,7 @@ export class Grid {
   }
 
   showMessage(text) {
+    if ($("groups").textContent === text) return;
     this.show([]);
     $("groups").append(element("p", {}, text));
   }
