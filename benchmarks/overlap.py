@@ -76,11 +76,11 @@ def decoding_rate(pictures: list[bytes]) -> float:
     return len(named) / (time.perf_counter() - started)
 
 
-def busy_share(folder: Path, rate: float) -> float:
+def busy_share(folder: Path, rate: float, find_copies: bool) -> float:
     out, log = folder / f"out-{rate}", folder / f"{rate}.log"
     arguments = f'{{ rate = {rate}, log = "{log}" }}'
     network = f'{{ name = "python:{Path(__file__).absolute()}:StandIn", arguments = {arguments} }}'
-    photos = f'{{ name = "{folder}/photos", find_copies = false }}'
+    photos = f'{{ name = "{folder}/photos", find_copies = {str(find_copies).lower()} }}'
     settings = [
         f"datasets=[{photos}]",
         f"backbones=[{network}]",
@@ -99,12 +99,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=12_000)
     parser.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.5, 0.75, 1.0])
+    parser.add_argument("--find-copies", action="store_true", help="search for copies too, as a run does by default")
     given, verdicts = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         most = decoding_rate(write_photos(Path(folder, "photos"), given.images))
         print(f"{usable_cores()} cores decode {most:,.0f} images/s")
         for share in given.shares:
-            busy = busy_share(Path(folder), round(share * most))
+            busy = busy_share(Path(folder), round(share * most), given.find_copies)
             what = f"a network of {share * most:,.0f} images/s is busy {busy:.0%} of the time (90%)"
             verdicts.append(verdict(f"{what}; load average {os.getloadavg()[0]:.1f}", busy >= 0.9))
     return not all(verdicts)

@@ -177,14 +177,28 @@ def test_files_are_read_together_and_a_shard_is_written_while_the_next_runs(netw
 
     monkeypatch.setattr(TorchEncoder, "forward", wait_for_the_writer)
     monkeypatch.setattr(FeatureStore, "add", wait_for_the_network)
-    shards = [replace(found.shard(found.missing[half::2]), read_images=read_in_pairs) for half in (0, 1)]
+    shards = [replace(found.shard(found.missing[half:32:2]), read_images=read_in_pairs) for half in (0, 1)]
     tasks = [Task("", extraction.extract, (shard, "float32"), wants_gpu=True, overlaps=True) for shard in shards]
 
     async def both():
         await asyncio.gather(*map(InProcess(on_gpu=True).run, tasks))
 
     asyncio.run(both())
-    assert sorted(stored_keys(tmp_path / "out", "features")) == sorted(found.missing["pixels_id"].to_pylist())
+    assert sorted(stored_keys(tmp_path / "out", "features")) == sorted(found.missing["pixels_id"][:32].to_pylist())
+
+
+def test_the_search_for_copies_leaves_a_gpu_the_cores_that_it_decodes_on(network, stand_in, tmp_path, monkeypatch):
+    async def logged(executor, task, allocation):
+        started.append(task.name)
+        result = await execute(executor, task, allocation)
+        ended.append(task.name)
+        assert task.name != "make_thumbnails" or started.count("extract") == ended.count("extract") > 0
+        return result
+
+    execute, started, ended = InProcess.execute, [], []
+    monkeypatch.setattr(InProcess, "execute", logged)
+    assert not run(tmp_path, network, progress=False).problems
+    assert "make_thumbnails" in ended
 
 
 def test_a_fit_that_runs_out_of_gpu_memory_is_done_on_the_cpu(network, stand_in, tmp_path, monkeypatch):

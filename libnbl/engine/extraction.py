@@ -2,15 +2,15 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
 
-from libnbl.arrays import Array
+from libnbl.arrays import Array, Tensor
 from libnbl.backbones import Backbone, Precision
 from libnbl.backbones.encoder import Encoder
 from libnbl.backbones.precision import encode_finite, every_output_agrees, first_that_agrees, native_precision
@@ -26,8 +26,10 @@ from libnbl.hashing import digest_bytes
 _BATCHES_AHEAD = 2
 _RECHECKED_IMAGES = 16
 _READERS_PER_CORE = 4  # A shared disk keeps a reader waiting for about 2 ms a file.
-# A GPU's process has two shards at once. One holds this lock, while the other is decoded or written.
-_DEVICE = threading.Lock()
+_FILES_PER_READ = 4  # Handing work to a thread costs as much as reading a small file.
+# A GPU's process has two shards at once. One holds the device, while the other is decoded or written. They take the
+# decoders in turn too, or the next shard would take cores from the batches that the device is waiting for.
+_DEVICE, _DECODERS = threading.Lock(), threading.Lock()
 # The network that this process loaded last.
 _loaded: dict[tuple[Backbone, FeatureStore, int, bool], Encoder] = {}
 
@@ -51,21 +53,26 @@ class Shard:
 
 @dataclass(frozen=True)
 class NetworkCheck:
-    """What trying a network on a few images showed. The time is only for planning the shards."""
+    """What trying a network on a few images showed. The times are only for planning.
+
+    `decoder_cores` is how many cores it takes to keep one worker's network busy.
+    """
 
     precision: Precision
     seconds_per_image: float
     width: int
     device: str
     note: str
+    decoder_cores: float
 
 
 def check_network(shard: Shard, precision: Precision | None, is_settled: bool, allocation: Allocation) -> NetworkCheck:
     """Show that the network works, and time it. If the precision is not settled, choose it, trying this one first."""
     encoder = _encoder(shard, allocation)
-    started, unreadable = time.perf_counter(), dict[str, str]()
+    started, cpu_before, unreadable = time.perf_counter(), time.process_time(), dict[str, str]()
     batch = next(shard_batches(shard, len(shard.rows), allocation, unreadable, keep_small=encoder.enlarges), None)
     decoding = (time.perf_counter() - started) / len(shard.rows)
+    decoding_cpu = (time.process_time() - cpu_before) / len(shard.rows)
     if batch is None:
         name, cause = shard.rows["name"][0], unreadable[shard.rows["pixels_id"][0].as_py()]
         raise InputError(f"none of the {len(shard.rows)} images tried can be read, {name} for one ({cause})")
@@ -88,8 +95,9 @@ def check_network(shard: Shard, precision: Precision | None, is_settled: bool, a
         raise InputError(f"{shard.label} gives every image the same features")
     # On a CPU the two share a core; on a GPU they overlap.
     seconds = decoding + encoding if encoder.device_name == "cpu" else max(decoding, encoding)
+    cores = min(allocation.cpus, decoding_cpu / max(encoding, 1e-9))
     return NetworkCheck(
-        precision, seconds, features.shape[1], f"{encoder.device_name}, {encoder.runtime}", encoder.note
+        precision, seconds, features.shape[1], f"{encoder.device_name}, {encoder.runtime}", encoder.note, cores
     )
 
 
@@ -132,11 +140,20 @@ def extract(shard: Shard, precision: Precision, allocation: Allocation) -> None:
     encoder = _encoder(shard, allocation)
     native, unreadable = native_precision(encoder, shard.computes_in or precision), dict[str, str]()
     assert (native == "int8") == (precision == "int8"), "only a quantised network gives int8 features"
-    batches = shard_batches(shard, encoder.batch_size, allocation, unreadable, keep_small=encoder.enlarges)
+    turn = ExitStack()
+
+    def batches() -> Generator[tuple[list[str], Tensor], None, None]:
+        for ids, pixels in shard_batches(
+            shard, encoder.batch_size, allocation, unreadable, keep_small=encoder.enlarges
+        ):
+            yield ids, encoder.stage(pixels)
+        turn.close()
+
     done: list[str] = []
     # One array per shard: a list of small ones between the network's large buffers fragments the heap.
     features = np.empty((0, 0), np.float32)
-    with prefetched(((ids, encoder.stage(pixels)) for ids, pixels in batches), _BATCHES_AHEAD) as staged, _DEVICE:
+    turn.enter_context(_DECODERS)
+    with turn, prefetched(batches(), _BATCHES_AHEAD) as staged, _DEVICE:
         started = time.perf_counter()
         for ids, pixels in staged:
             batch = encode_finite(encoder, pixels, native)
@@ -163,17 +180,19 @@ def checked_contents(rows: pa.Table, read_images: ImageReader, threads: int = 0)
     With `threads`, they do the hashing, and also the reading if each image is a file of its own.
     """
 
-    def check(item: tuple[int, tuple[dict[str, str], bytes | None]]) -> tuple[str, bytes]:
-        place, (row, content) = item
-        content = next(read_images(rows.slice(place, 1))) if content is None else content
-        if digest_bytes(content) != row["id"]:
-            raise InputError(f"{row['name']} changed while the study ran; run it again")
-        return row["pixels_id"], content
+    def check(item: tuple[pa.Table, list[bytes]]) -> list[tuple[str, bytes]]:
+        few, contents = item
+        contents = contents or list(read_images(few))
+        for place, (content, name) in enumerate(zip(contents, few["id"].to_pylist(), strict=True)):
+            if digest_bytes(content) != name:
+                raise InputError(f"{few['name'][place]} changed while the study ran; run it again")
+        return list(zip(few["pixels_id"].to_pylist(), contents, strict=True))
 
     has_own_files = "file" in rows.column_names and "position" not in rows.column_names
-    contents = repeat(None, len(rows)) if threads and has_own_files else read_images(rows)
-    items = enumerate(zip(rows.select(["id", "pixels_id", "name"]).to_pylist(), contents, strict=True))
-    return in_threads(check, items, threads, 2 * threads) if threads else map(check, items)
+    stream = iter(()) if has_own_files else read_images(rows)
+    starts = range(0, len(rows), _FILES_PER_READ)
+    items = ((rows.slice(start, _FILES_PER_READ), list(islice(stream, _FILES_PER_READ))) for start in starts)
+    return chain.from_iterable(in_threads(check, items, threads, threads) if threads else map(check, items))
 
 
 def in_reading_order(rows: pa.Table) -> pa.Table:

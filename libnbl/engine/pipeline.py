@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
@@ -40,6 +41,7 @@ _SECONDS_PER_SHARD = 15.0
 _SECONDS_PER_BATCH = 2.0
 _LEAST_IMAGES, _LEAST_IMAGES_ON_A_GPU, _MOST_IMAGES = 16, 256, 4096
 _MOST_REPAIRS = 2
+_SECONDS_BETWEEN_LOOKS = 0.2
 _BEFORE_ALL_ELSE = -1
 _log = logging.getLogger(__name__)
 
@@ -53,6 +55,10 @@ class Pipeline:
         self._shared_bytes = 0
         self._notes_said = 0
         self._memory_freed = asyncio.Condition()
+        self._searching, self._search_queue = 0, asyncio.Lock()
+        # The extractions that have yet to end their first pass. A shortlist's wait for the search, and are not here.
+        jobs = (job for job in plan.jobs if job.dataset not in plan.shortlists_left)
+        self._ahead_of_search = {job.extraction for job in jobs if job.extraction}
         self._is_split = {label: asyncio.Event() for label in plan.searches_left}
 
     def run(self) -> None:
@@ -122,7 +128,7 @@ class Pipeline:
         search = self.plan.copy_searches[label]
 
         async def describe(rows: Any) -> None:
-            await self.executor.run(search.thumbnail_task(search.missing.take(rows)))
+            await self._on_a_spare_core(lambda: search.thumbnail_task(search.missing.take(rows)))
             self.progress.advance(copies.ACTIVITY, len(rows))
 
         slots = (await self.executor.capacity()).slots(False)
@@ -130,7 +136,7 @@ class Pipeline:
             self.progress.expect(copies.ACTIVITY, len(search.missing))
             await _gather(map(describe, shards(len(search.missing), copies.SECONDS_PER_THUMBNAIL, slots)))
             with suppress(Damaged):  # Reading the damaged file has removed it.
-                await self.executor.run(search.linking_task())
+                await self._on_a_spare_core(search.linking_task)
             search.read_cache()
             if search.links is not None:
                 break
@@ -143,6 +149,22 @@ class Pipeline:
             if note not in told:
                 self.progress.say(f"{label}: {note}")
         self._is_split[label].set()
+
+    async def _on_a_spare_core(self, make_task: Callable[[], Task]) -> None:
+        """Run a task of the search for copies, but not on a core that a GPU's decoders need."""
+        async with self._search_queue:
+            while self._searching + 1 > await self._spare_cores():
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            self._searching += 1
+        try:
+            await self.executor.run(make_task())
+        finally:
+            self._searching -= 1
+
+    async def _spare_cores(self) -> float:
+        capacity = await self.executor.capacity()
+        needs = [each.decoder_cores for each in self._ahead_of_search if each.images_left and each.backbone.is_network]
+        return capacity.cpus - capacity.gpus * max(needs) if needs and capacity.gpus else math.inf
 
     async def _check_networks(self, extractions: Sequence[Extraction]) -> dict[str, int]:
         """Try every network before using any at length, so that a bad one is refused early. Returns their widths."""
@@ -165,6 +187,7 @@ class Pipeline:
             found = await self.executor.run(_network_task(extraction, bodies.check_network, arguments, stage))
             extraction.precision, extraction.seconds_per_image = found.precision, found.seconds_per_image
             extraction.computes_in = found.precision if shard.convert and not was_settled else None
+            extraction.decoder_cores = found.decoder_cores
             extraction.read_cache(extraction.data)
             widths[extraction.spec.label] = found.width // len(extraction.backbone.outputs)
             self._note(extraction, found.note)
@@ -200,6 +223,7 @@ class Pipeline:
     async def _run_job(self, job: Job, stage: int, repairs: int = 0) -> None:
         if job.extraction:
             await self._extract(job, job.extraction, stage)
+            self._ahead_of_search.discard(job.extraction)
             if job.dataset in self._is_split:  # The settled split may keep pool rows that the provisional one dropped.
                 await self._is_split[job.dataset].wait()
                 job.extraction.read_cache(self.plan.datasets[job.dataset])

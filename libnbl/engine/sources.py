@@ -73,6 +73,7 @@ class Extraction:
         self.precision: Precision | None = named or next(filter(None, checked), None)
         self.is_settled = self.precision is not None
         self.precision = self.precision or self.stores[0].likeliest_precision(data.rows["pixels_id"])
+        self.decoder_cores = 0.0  # For each GPU, once the network has been timed.
         self.read_cache(data)
 
     def read_cache(self, data: DatasetRows) -> None:
