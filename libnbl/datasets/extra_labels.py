@@ -17,7 +17,7 @@ from libnbl.datasets.image_files import read_files, scan_files
 from libnbl.datasets.image_search import ImageSearch
 from libnbl.datasets.label_columns import LABEL_NAME
 from libnbl.datasets.labels import label_text, read_labels
-from libnbl.datasets.listing import TABLE_SUFFIXES, Listing, printable, route_name
+from libnbl.datasets.listing import TABLE_SUFFIXES, Listing, route_name, valid_utf8
 from libnbl.datasets.options import ReadOptions
 from libnbl.datasets.sheet import Entry, Sheet, is_batch_table
 from libnbl.datasets.table import TABLE_KEYS
@@ -66,7 +66,7 @@ class RowPaths:
             # Programs disagree on where `..` leads from a link.
             is_near = os.path.commonpath([file, self._folder]) != "/" and not self._has_links
             path = os.path.relpath(file, self._folder) if is_near else file
-        return _as_text(printable(path))
+        return _as_text(valid_utf8(path))
 
 
 def _as_text(path: str) -> str:

@@ -31,7 +31,7 @@ from libnbl.datasets.feature_files import (
     take_features,
 )
 from libnbl.datasets.label_columns import refuse_label_table
-from libnbl.datasets.listing import is_hidden, printable
+from libnbl.datasets.listing import is_hidden, valid_utf8
 from libnbl.datasets.matrix import Matrix, Rearranged, Stacked
 from libnbl.datasets.options import COLUMN_KEYS, LABEL_KEYS, ReadOptions, refuse_other_keys
 from libnbl.datasets.roles import Roles, TableFile, find_label, keys_by_column, missing_label, named_columns, read_roles
@@ -98,7 +98,7 @@ def _find_parts(path: Path) -> tuple[dict[Part, Path], tuple[str, ...]]:
         if is_hidden(file.name) or file in beside:
             continue
         if not (part := part_called(file.stem)) or file.suffix.lower() not in SUFFIXES:
-            others.append(printable(file.name))
+            others.append(valid_utf8(file.name))
         elif parts.setdefault(part, file) != file:
             raise InputError(f"{path} has both {parts[part].name} and {file.name}; keep one")
     if "train" not in parts:

@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from libnbl.datasets.dataset import Part, part_named_in
-from libnbl.datasets.listing import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Listing, is_hidden, printable
+from libnbl.datasets.listing import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Listing, is_hidden, valid_utf8
 from libnbl.errors import InputError, some
 
 _MASK_FOLDER = re.compile(r"(.*[ _.-])?(masks|segmentations?|annotations?|thumb(nail)?s|gt|ground.?truth)", re.I)
@@ -123,7 +123,7 @@ def one_file_each(cells: Sequence[str], candidates: Sequence[_Files], table: Pat
     """Take each cell's only candidate, and refuse a cell that has several."""
     if unclear := [(cell, files) for cell, files in zip(cells, candidates, strict=True) if len(files) > 1]:
         cell, files = unclear[0]
-        names = some([printable(os.path.relpath(file, table.parent)) for file in files])
+        names = some([valid_utf8(os.path.relpath(file, table.parent)) for file in files])
         others = f", and {len(unclear) - 1:,} more names are as unclear" if unclear[1:] else ""
         raise InputError(
             f"{table}: {cell[:200]!r} could be {names}{others}; "
@@ -211,7 +211,7 @@ def _as_path(cell: str) -> str:
         address, _, query = cell.partition("?")
         cell = query[2:].partition("&")[0] if query.startswith("d=") else address.partition("#")[0]
         cell = unquote(cell.removeprefix(url[0]) if "://" in url[0] else cell)
-    # The escapes that `printable` writes are no separators.
+    # The escapes that `valid_utf8` writes are no separators.
     return re.sub(r"\\(?!x[89a-f][0-9a-f])", "/", cell) if "\\" in cell else cell
 
 
@@ -221,7 +221,7 @@ def _split_suffix(name: str) -> tuple[str, str]:
 
 
 def _plain(name: str) -> str:
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", printable(name)).casefold()
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", valid_utf8(name)).casefold()
 
 
 def _steps_below(parent: str, folder: str) -> list[str]:

@@ -118,13 +118,13 @@ def refuse_archive(path: Location) -> None:
         raise InputError(f"{path} is an archive; unpack it, and give the path of what it holds")
 
 
-def printable(name: str) -> str:
+def valid_utf8(name: str) -> str:
     """Escape the bytes of a file name that are not UTF-8."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def route_name(route: Route) -> str:
-    return printable("/".join(route))
+    return valid_utf8("/".join(route))
 
 
 def _entries(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:

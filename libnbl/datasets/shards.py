@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from libnbl.datasets.dataset import Part, counted, one_per_part, part_named_in
-from libnbl.datasets.listing import is_hidden, printable
+from libnbl.datasets.listing import is_hidden, valid_utf8
 from libnbl.errors import InputError, some
 from libnbl.files import FORMAT_KEY, is_output_folder
 from libnbl.locations import Location
@@ -32,7 +32,7 @@ def find_shards(root: Any) -> tuple[dict[Location, Part], tuple[str, ...]]:
         if path.suffix.lower() == ".parquet" and not path.is_dir() and not _is_our_output(path):
             sets[_set_name(path.relative_to(root))].append(path)
         else:
-            others.append(printable(str(path.relative_to(root))))
+            others.append(valid_utf8(str(path.relative_to(root))))
     if not sets:
         raise InputError(f"{root} holds no .parquet files")
     named = {name: part for name in sets if (part := part_named_in(name.rpartition("/")[2]))}
@@ -44,11 +44,11 @@ def find_shards(root: Any) -> tuple[dict[Location, Part], tuple[str, ...]]:
     parts: dict[str, Part] = one_per_part(named, root) if named else dict.fromkeys(sets, "train")
     if "train" not in parts.values():
         raise InputError(f"{root} has no training file among {some(list(sets))}; name it train-*.parquet")
-    unused = [printable(str(file.relative_to(root))) for name in sets if name not in parts for file in sets[name]]
+    unused = [valid_utf8(str(file.relative_to(root))) for name in sets if name not in parts for file in sets[name]]
     notes = counted("Parquet files outside the training, validation and test parts, which are not used", unused)
     notes += counted("Other files, hidden folders and output folders of libnbl, which are not used", others)
     for name, part in parts.items():
-        files = [printable(str(file.relative_to(root))) for file in sets[name]]
+        files = [valid_utf8(str(file.relative_to(root))) for file in sets[name]]
         totals = {int(total) for file in files for total in re.findall(r"\d-of-(\d+)", file)}
         if len(totals) > 1 and len({file.parent for file in sets[name]}) == 1:
             raise InputError(f"{root}: the shards {some(files)} come from more than one export; keep one set")

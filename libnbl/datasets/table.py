@@ -23,7 +23,7 @@ from libnbl.datasets.label_columns import (
     refuse_feature_table,
 )
 from libnbl.datasets.labels import column_text, same_numbers_alike
-from libnbl.datasets.listing import IMAGE_SUFFIXES, printable
+from libnbl.datasets.listing import IMAGE_SUFFIXES, valid_utf8
 from libnbl.datasets.options import COLUMN_KEYS, LABEL_KEYS, ReadOptions, refuse_other_keys
 from libnbl.datasets.roles import Roles, TableFile, find_label, keys_by_column, match_column, named_columns, read_roles
 from libnbl.datasets.table_files import columns_of, read_table
@@ -81,7 +81,7 @@ def as_dataset(tables: Sequence[LabelTable], root: Path, options: ReadOptions, s
     top = first.folder if options.images else os.path.abspath(root)  # noqa: PTH100 (Links stay as they are written.)
 
     def name(file: str) -> str:
-        return printable(file.removeprefix(f"{top}/"))
+        return valid_utf8(file.removeprefix(f"{top}/"))
 
     paths, labels, parts, groups, picked = ([row[place] for row in rows] for place in range(5))
     ids, locators = scan_files(paths)
@@ -95,7 +95,7 @@ def as_dataset(tables: Sequence[LabelTable], root: Path, options: ReadOptions, s
         if not table.files[row]
     ]
     unused = [repr(column) for column in first.columns if column and column not in {*roles.columns, first.image_column}]
-    sources = some([printable(os.path.relpath(str(table.path), root)) for table in tables])
+    sources = some([valid_utf8(os.path.relpath(str(table.path), root)) for table in tables])
     notes = (
         f"In {sources}, the column {first.image_column!r} names the images, "
         f"and the labels are in {some(list(map(repr, first.label_columns)))}.",
@@ -222,7 +222,7 @@ def _one_row_per_image(files: Sequence[str | None], roles: Roles, source: object
     conflicts = [file for file, given in labels.items() if len(given) > 1 and not roles.has_tags]
     if len(conflicts) > max(_MOST_CONFLICTS, len(uses) / 5):
         raise InputError(
-            f"{source} gives {len(conflicts):,} images several labels, such as {printable(conflicts[0])}; "
+            f"{source} gives {len(conflicts):,} images several labels, such as {valid_utf8(conflicts[0])}; "
             "keep one row for each image or, if these are tags, pass --set 'tag_separator=;'"
         )
     merged: dict[object, _Row] = {}

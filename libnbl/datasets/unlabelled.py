@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from libnbl.datasets.columns import INDEX_NAME, is_id_name
 from libnbl.datasets.dataset import counted, map_rows
 from libnbl.datasets.feature_files import FeatureFile, finite_blocks, read_raw, take_features
-from libnbl.datasets.listing import Listing, printable, refuse_archive
+from libnbl.datasets.listing import Listing, refuse_archive, valid_utf8
 from libnbl.datasets.options import ReadOptions
 from libnbl.datasets.parquet import images_in
 from libnbl.datasets.sequences import COLUMNS as SEQUENCE_COLUMNS
@@ -48,7 +48,7 @@ def named_images(path: Path, image_column: str | None = None) -> NamedImages:
         files, notes = [path.joinpath(*route) for route in sorted(listing.images + listing.unsupported)], listing.notes
         if not files:
             raise InputError(" ".join([f"{path} holds no images.", *notes]))
-    return NamedImages(((printable(str(file)), file.read_bytes()) for file in files), len(files), notes)
+    return NamedImages(((valid_utf8(str(file)), file.read_bytes()) for file in files), len(files), notes)
 
 
 def named_features(

@@ -17,7 +17,7 @@ from libnbl.analysis.metric import Metric
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.cache.versions import FORMAT_VERSION, SAMPLING_VERSION
 from libnbl.datasets.dataset import map_rows, release_memory
-from libnbl.datasets.listing import printable
+from libnbl.datasets.listing import valid_utf8
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.final_fit import FinalFit
@@ -93,7 +93,7 @@ def _rows(data: PreparedDataset) -> pa.Table:
     """List the dataset's rows in the design's order, which is also that of the bits in `correctness.parquet`."""
     rows, design = data.rows, data.design
     is_file = "file" in rows.column_names and "position" not in rows.column_names
-    paths = map_rows(lambda file: printable(os.fsdecode(file)), rows["file"]) if is_file else rows["name"]
+    paths = map_rows(lambda file: valid_utf8(os.fsdecode(file)), rows["file"]) if is_file else rows["name"]
     return pa.table(
         {
             "dataset": pa.repeat(data.spec.label, len(rows)),
