@@ -22,6 +22,7 @@ from libnbl.hashing import digest_long_list, digest_values
 ACTIVITY = "Looking for copies"
 SECONDS_PER_THUMBNAIL, _SECONDS_PER_LINK = 1e-3, 2e-3
 _BYTES_PER_LINK = 8000
+_MOST_LINKING_THREADS = 8  # They share Python's lock.
 # Every fit waits for the search, so its tasks go first.
 _STAGE = -1
 
@@ -74,8 +75,9 @@ class CopySearch:
         arguments = (rows, self.survey.source.read_images, self.survey.rendering, self._thumbnails)
         return Task("make_thumbnails", make_thumbnails, arguments, _STAGE)
 
-    def linking_task(self) -> Task:
-        arguments = (self._ids, self._thumbnails, self._links, self._key)
+    def linking_task(self, cores: int = 1) -> Task:
+        """Give the task that links the thumbnails. It reserves one core and uses up to `cores`, since fits await it."""
+        arguments = (self._ids, self._thumbnails, self._links, self._key, min(cores, _MOST_LINKING_THREADS))
         return Task("link_copies", link_copies, arguments, _STAGE, memory=_BYTES_PER_LINK * len(self._ids))
 
 
@@ -92,7 +94,7 @@ def make_thumbnails(
     shelf.add(digest_values(list(found)), table)
 
 
-def link_copies(ids: pa.Array, thumbnails: Shelf, links: Shelf, key: str, allocation: Allocation) -> None:
+def link_copies(ids: pa.Array, thumbnails: Shelf, links: Shelf, key: str, threads: int, allocation: Allocation) -> None:
     """Link the images with these sorted ids, and store those that have copies."""
     records = np.zeros(len(ids), THUMBNAIL)
     is_stored, is_described = np.zeros((2, len(ids)), bool)
@@ -106,5 +108,5 @@ def link_copies(ids: pa.Array, thumbnails: Shelf, links: Shelf, key: str, alloca
         raise Damaged(f"a file in {thumbnails} is missing or damaged")
     ids, records = ids.filter(is_described), records[is_described]
     with threadpool_limits(1):  # So that sums round the same way on any number of cores.
-        first = group_copies(records, allocation.cpus)
+        first = group_copies(records, max(threads, allocation.cpus))
     links.add(key, pa.table({"id": ids, "first": ids.take(first)}).filter(np.bincount(first)[first] > 1))

@@ -128,7 +128,7 @@ class Pipeline:
         search = self.plan.copy_searches[label]
 
         async def describe(rows: Any) -> None:
-            await self._on_a_spare_core(lambda: search.thumbnail_task(search.missing.take(rows)))
+            await self._on_a_spare_core(lambda _: search.thumbnail_task(search.missing.take(rows)))
             self.progress.advance(copies.ACTIVITY, len(rows))
 
         slots = (await self.executor.capacity()).slots(False)
@@ -150,14 +150,17 @@ class Pipeline:
                 self.progress.say(f"{label}: {note}")
         self._is_split[label].set()
 
-    async def _on_a_spare_core(self, make_task: Callable[[], Task]) -> None:
-        """Run a task of the search for copies, but not on a core that a GPU's decoders need."""
+    async def _on_a_spare_core(self, make_task: Callable[[int], Task]) -> None:
+        """Run a task of the search for copies, but not on a core that a GPU's decoders need.
+
+        `make_task` is told how many cores of one node are to spare.
+        """
         async with self._search_queue:
-            while self._searching + 1 > await self._spare_cores():
+            while self._searching + 1 > (spare := await self._spare_cores()):
                 await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
             self._searching += 1
         try:
-            await self.executor.run(make_task())
+            await self.executor.run(make_task(int(min(spare, (await self.executor.capacity()).node_cpus))))
         finally:
             self._searching -= 1
 
