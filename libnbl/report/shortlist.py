@@ -11,7 +11,7 @@ from libnbl.results.results import Results
 def shortlist_section(results: Results, names: Names, dataset: str) -> Section:
     if not (dropped := results.record.dropped_from(dataset)):
         return Section("")
-    kept = len(results.record.study.backbones) - len(results.record.missing_backbones) - len(dropped)
+    kept = results.record.study.shortlist or 0
     sentences = [
         f"The shortlist gave the full study to {kept} of {kept + len(dropped)} backbones. All were first compared on a "
         "sample of the training images, by cross-validation with the head lda, and the sample was doubled for those "
