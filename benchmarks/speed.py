@@ -34,6 +34,9 @@ def main() -> int:
         ["whole_study", given.cifar10],
         ["fan_out", cifars[0], cache],
         ["waits"],
+        ["memory_cap"],
+        ["two_nodes"],
+        ["sizing"],
         ["overlap"],
         ["gpu", images],
     ]

@@ -79,7 +79,8 @@ def fit_cost(head: Head, rows: int, width: int, classes: int, test_rows: int, po
     on_pool = head.uses_pool * min(pool_rows, 2 * MOST_ROWS) * _SECONDS_PER_POOL_ROW
     seconds = overhead + multiplies / _MULTIPLIES_PER_SECOND + on_pool + scoring_seconds(test_rows, width, classes)
     copies = 8 if isinstance(head, CalibratedHead) else 2  # Each inner fold keeps its own.
-    memory = 4 * (copies * rows * width + 6 * (rows + test_rows) * classes + 30 * width * classes)
+    scored = test_rows + rows * bool(head.cost)  # A head that takes a single pass scores no training row.
+    memory = 4 * (copies * rows * width + 6 * scored * classes + 30 * width * classes)
     is_large = seconds >= _LEAST_SECONDS_FOR_A_GPU and rows * width * classes >= LEAST_MULTIPLIES_FOR_A_GPU
     cost = Cost(seconds, memory, solver_memory(rows, width, classes) if head.uses_solver and is_large else 0)
     if not head.works_in_blocks:
