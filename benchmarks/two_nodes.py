@@ -91,7 +91,7 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"rows": 240_000, "width": 1024, "classes": 300}.items():
+    for name, default in {"rows": 320_000, "width": 1024, "classes": 300}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     X, y = made_up(given.rows + _TEST_ROWS, given.width, given.classes)
@@ -99,12 +99,12 @@ def main() -> int:
     with ExitStack() as stack:
         folder = stack.enter_context(ray_settings.node_folder())
         settings = ray_settings.node_settings(folder, ray_settings.ensure_token(folder / "token"), loopback=True)
-        stack.enter_context(ray_settings.environment(settings))
+        stack.enter_context(ray_settings.environment(settings | {"RAY_TMPDIR": str(folder)}))
         import ray
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "object_store_memory": 2 * X.nbytes + (100 << 20), "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=node | {"temp_dir": str(folder)})
+        cluster = Cluster(initialize_head=True, head_node_args=node)
         stack.callback(cluster.shutdown)
         second = cluster.add_node(**node)
         stack.enter_context(ray.init(cluster.address, logging_level="ERROR", log_to_driver=False))

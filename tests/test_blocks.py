@@ -13,7 +13,7 @@ from libnbl.blocks import spool
 from libnbl.blocks.rows import Rows
 from libnbl.blocks.spool import Spool
 from libnbl.blocks.team import Worker
-from libnbl.heads import semi
+from libnbl.heads import pool, semi
 from libnbl.theory import head_bounds
 from libnbl.theory.diagnostics import diagnose
 
@@ -89,6 +89,12 @@ def test_semi_loses_nothing_by_searching_for_a_sample_of_many_labels(digits, mon
     monkeypatch.setattr(semi, "MOST_ROWS", 0)
     monkeypatch.setattr(semi, "_ANCHOR_ROWS", 0)
     assert libnbl.SemiSupervised().fit(X, y).score(test, truth) == pytest.approx(full, abs=0.01)
+
+
+@given(seed=st.integers(0, 99), width=st.integers(11, 3000))
+def test_the_pools_search_by_groups_finds_the_largest_values(seed, width):
+    values = np.random.default_rng(seed).random((5, width))
+    assert np.array_equal(np.sort(pool._largest(values, 11)), np.sort(np.argsort(values)[:, -11:]))
 
 
 def test_the_diagnostics_and_the_bounds_are_those_of_the_whole_array(digits):

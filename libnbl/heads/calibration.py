@@ -54,11 +54,12 @@ class HeldOut:
         """Return the loss of scores without the class shares, and its slope in each score."""
         logits = scores + self.log_shares
         own = np.arange(len(logits)), self.truth
-        totals = logsumexp(logits, axis=1, keepdims=True)
-        residuals = np.exp(logits - totals)
-        residuals[own] -= 1
-        residuals *= self.weights[:, None]
-        return float((self.weights * totals[:, 0]).sum() - (self.weights * logits[own]).sum()), residuals
+        logits -= logits.max(axis=1, keepdims=True)
+        of_truth, residuals = logits[own], np.exp(logits, out=logits)
+        totals = residuals.sum(axis=1)
+        residuals *= (self.weights / totals)[:, None]
+        residuals[own] -= self.weights
+        return float(self.weights @ (np.log(totals) - of_truth)), residuals
 
     def _loss_and_slopes(self, members: Floats, factors: Floats) -> tuple[float, Floats]:
         loss, residuals = self._loss_and_residuals(np.tensordot(factors, members, 1))

@@ -7,10 +7,12 @@ from sklearn.utils import gen_batches
 
 from libnbl.arrays import Flags, Floats, Integers
 from libnbl.blocks.rows import Matrix, Range, subset, total
+from libnbl.blocks.team import added
 from libnbl.heads.labels import Labels
 from libnbl.heads.tag_labels import TagLabels
 
 _CACHED_VALUES = 1 << 17
+_SCATTERED_ROWS = 8192
 
 
 def class_moments(features: Matrix, labels: Labels, rows: Integers | None = None) -> tuple[Floats, Floats]:
@@ -71,8 +73,11 @@ def scatter(features: Matrix, centres: Floats, codes: Integers, scales: Floats |
 
 
 def _scatter(centres: Floats, block: Floats, codes: Integers, scales: Floats | None) -> Floats:
-    rows = residuals(centres, block, codes, scales)
-    return rows.T @ rows
+    def of_slice(part: slice) -> Floats:
+        rows = residuals(centres, block[part], codes[part], None if scales is None else scales[part])
+        return rows.T @ rows
+
+    return np.asarray(added(map(of_slice, gen_batches(len(block), _SCATTERED_ROWS))))
 
 
 def tag_moments(features: Matrix, labels: TagLabels) -> tuple[Floats, Floats]:

@@ -15,7 +15,7 @@ MOST_ROWS = 30_000
 _COMPONENTS, _GRAPH_COMPONENTS = 384, 256
 _NEIGHBOURS = 10
 _SPREAD, _SPREADING_STEPS = 0.7, 8
-_SEARCH_BLOCK = 512
+_SEARCH_BLOCK, _GROUP_SIZE = 512, 16
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Pool:
         for start in range(0, len(queries), _SEARCH_BLOCK):
             block = slice(start, start + _SEARCH_BLOCK)
             all_cosines = queries[block] @ known.T
-            nearest[block] = np.argpartition(all_cosines, -count, axis=1)[:, -count:]
+            nearest[block] = _largest(all_cosines, count)
             cosines[block] = np.take_along_axis(all_cosines, nearest[block], axis=1)
         starts = np.arange(0, nearest.size + 1, count)
         return sparse.csr_array(
@@ -109,8 +109,26 @@ class Pool:
         )
 
 
+def _largest(values: Floats, count: int) -> Integers:
+    """Return the columns of each row's `count` largest values, in any order.
+
+    They all lie in the `count` groups of columns with the largest maxima, which are much quicker to find.
+    """
+    rows, groups = len(values), values.shape[1] // _GROUP_SIZE
+    if groups <= 4 * count:
+        return np.argpartition(values, -count, axis=1)[:, -count:]
+    grouped = groups * _GROUP_SIZE
+    best = np.argpartition(values[:, :grouped].reshape(rows, -1, groups).max(axis=1), -count, axis=1)[:, -count:]
+    members = (best[:, :, None] + np.arange(0, grouped, groups)).reshape(rows, -1)
+    columns = np.hstack([members, np.tile(np.arange(grouped, values.shape[1]), (rows, 1))])
+    chosen = np.argpartition(np.take_along_axis(values, columns, axis=1), -count, axis=1)[:, -count:]
+    return np.take_along_axis(columns, chosen, axis=1)
+
+
 def _coordinates(mean: Floats, basis: Floats, inputs: Floats) -> Floats:
-    return ((inputs - mean) @ basis).astype(basis.dtype, copy=False)
+    coordinates = inputs @ basis
+    coordinates -= mean @ basis  # The inputs are nearly centred already, so this loses no digits.
+    return coordinates.astype(basis.dtype, copy=False)
 
 
 def _principal_components(centred: Floats) -> tuple[Floats, Floats]:

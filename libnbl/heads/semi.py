@@ -183,7 +183,7 @@ def _moments(coordinates: Matrix, labels: Labels) -> tuple[Floats, Floats]:
     means, _ = class_moments(coordinates, labels)
     by_class = np.bincount(labels.codes) / labels.totals
     scales = None if labels.weights is None else np.sqrt(labels.weights * by_class[labels.codes])
-    return means, scatter(coordinates, means, labels.codes, scales)
+    return means, scatter(coordinates, means.astype(coordinates.dtype), labels.codes, scales)
 
 
 def _refine(

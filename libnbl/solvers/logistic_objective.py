@@ -101,7 +101,9 @@ class LogisticObjective:
     def prepare_for(self, strength: float) -> None:
         """Give the preconditioner as many directions as are stiff, while it costs less than an iteration."""
         rows = self.rows
-        affordable = (rows.count * rows.width / 10) ** (1 / 3) if rows.is_whole else rank_in_blocks(rows.width)
+        affordable: float = rank_in_blocks(rows.width)
+        if rows.is_whole:  # With very many rows, refreshing more directions costs more than the iterations they save.
+            affordable = min((rows.count * rows.width / 10) ** (1 / 3), 8 * math.sqrt(rows.width))
         stiff = self.stiffness(strength) * max(len(self.point), 10) / _STIFFNESS_PER_DIRECTION
         rank = max(_LEAST_RANK, round(min(affordable, stiff)))
         if not self.curvature or min(rank, rows.width) >= 2 * self.curvature.rank:
