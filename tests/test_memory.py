@@ -53,7 +53,7 @@ def test_a_study_with_no_room_for_its_features_gives_the_same_results(table, tmp
 
 def test_a_head_that_needs_all_rows_at_once_is_refused_before_any_work(table, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "room_under", lambda _: 2_000_000)
-    with pytest.raises(InputError, match=r"the head knn cannot work in blocks .* 3 MB.* 2 MB.*raise --memory"):
+    with pytest.raises(InputError, match=r"the head knn cannot work in blocks .* 5 MB.* 2 MB.*raise --memory"):
         libnbl.run(dataset=table, set={"heads": ["knn"]}, out=tmp_path / "out", memory="1G", progress=False)
     assert not (tmp_path / "out").exists()
 

@@ -87,11 +87,11 @@ def check_memory(plan: Plan, room: int, widths: Mapping[str, int]) -> None:
     for label, size in _network_memory(plan).items():
         if is_capped and size > room:
             raise InputError(f"the backbone {label} needs about {memory.in_words(size)}, and {there_is}; {fix}")
-    needs = max(_costs(plan, widths, 1), key=lambda each: each[2].least_memory, default=None)
-    if needs and needs[2].least_memory > room:
-        feature_set, work, cost = needs
-        what = f"the head {work.cell['head']}" if "head" in work.cell else f"the task {work.name}"
-        if not cost.blocks:
-            what, fix = f"{what} cannot work in blocks of rows, so it", f"{fix}, or use nb, lr, lr-cv, lda or auto"
-        needed = memory.in_words(cost.least_memory)
-        raise InputError(f"{feature_set.data.spec.label}: {what} needs about {needed}, and {there_is}; {fix}")
+    for feature_set, work, cost in sorted(_costs(plan, widths, 1), key=lambda each: -each[2].least_memory):
+        # A classifier may keep or convert its rows. A cap is a promise, so there two more copies are allowed for.
+        if (needed := cost.least_memory * (2 if is_capped and not cost.blocks else 1)) > room:
+            what = f"the head {work.cell['head']}" if "head" in work.cell else f"the task {work.name}"
+            if not cost.blocks:
+                what, fix = f"{what} cannot work in blocks of rows, so it", f"{fix}, or use nb, lr, lr-cv, lda or auto"
+            cause = f"{what} needs about {memory.in_words(needed)}, and {there_is}"
+            raise InputError(f"{feature_set.data.spec.label}: {cause}; {fix}")
