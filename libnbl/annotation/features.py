@@ -1,6 +1,7 @@
 """The features of a dataset that is being labelled. They may be used while the rest are still being extracted."""
 
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -104,7 +105,10 @@ class Extractor:
         if not (cache := collection.cache):
             labelling_cache().mkdir(0o700, parents=True, exist_ok=True)
         self._cache = Shelf(resolve_placement(study.name, cache=cache or str(labelling_cache())).cache)
-        build = partial(Extraction, self._data, spec, name, backbone, study.precision)
+        # int8 is judged by the heads' error, which takes labels.
+        build = partial(
+            Extraction, self._data, spec, name, backbone, "auto" if study.precision == "int8" else study.precision
+        )
         self.extraction = reusing(build, self._cache, Path(resolve_placement(study.name).cache))
         self.left = len(self._missing())
 
@@ -138,7 +142,12 @@ class Extractor:
         cores = usable_cores() if first is None else max(1, usable_cores() - 1)
         allocation = Allocation(cores, InProcess(on_gpu=is_network).current_capacity().gpus)
         try:
-            found = bodies.check_network(extraction.sample(), extraction.precision, extraction.is_settled, allocation)
+            # Every shard is run as this one is, so that the network is not loaded again as the images run out.
+            shard = extraction.sample()
+            found = bodies.check_network(shard, extraction.precision, extraction.is_settled, allocation)
+            if shard.convert and extraction.is_settled:
+                computes_in, _ = bodies.recheck(shard, found.precision, extraction.is_auto, allocation)
+                shard = replace(shard, computes_in=computes_in)
             extraction.precision = found.precision
             extraction.read_cache(self._data)
             missing = self._data.rows.take(places := self._missing())
@@ -148,7 +157,7 @@ class Extractor:
                 is_early = (places < FIRST_IMAGES) | np.isin(self._order[places], first)
                 parts = [missing.filter(is_early), missing.filter(~is_early)]
             for rows in (part[start : start + size] for part in parts for start in range(0, len(part), size)):
-                bodies.extract(extraction.shard(bodies.in_reading_order(rows)), found.precision, allocation)
+                bodies.extract(replace(shard, rows=bodies.in_reading_order(rows)), found.precision, allocation)
                 self.left -= len(rows)
                 yield len(rows)
         finally:
