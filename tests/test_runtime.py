@@ -204,6 +204,10 @@ def test_int8_is_kept_apart_and_refused_where_it_spoils_the_heads(project, tmp_p
     plan = libnbl.plan(libnbl.Study(datasets=[other], **keys), out=tmp_path / "new", cache=str(project / "cache"))
     assert plan.table["images_cached"].to_pylist() == [0]
 
+    few = str(digit_folder(tmp_path / "few", stop=6))
+    plan = libnbl.plan(libnbl.Study(datasets=[few], **keys), out=tmp_path / "new")
+    assert any("at least 20 labelled" in note for note in plan.notes[few])
+
     probe, files = results.probe(backbone="plain", trust_code=True), sorted(tmp_path.glob("other/*/*"))
     assert len(json.loads(probe.head.about["backbone"]["quantisation"])) == 2
     runtime = onnxruntime.InferenceSession(probe.export(tmp_path / "model.onnx"))

@@ -39,8 +39,13 @@ class Verdict(NamedTuple):
     reason: str
 
 
+_TOO_FEW_LABELS = Verdict("", f"it takes at least {_LEAST_ROWS} labelled training images to judge it")
+
+
 def known_verdict(store: FeatureStore, rows: pa.Table) -> Verdict | None:
     """Return an earlier verdict, if these rows include most of the images that it rests on, with the same labels."""
+    if len(rows) - rows["label"].null_count < _LEAST_ROWS:
+        return _TOO_FEW_LABELS
     for _, record in store.shelf("trials").tables():
         tried = record["tried"][0].values
         if 2 * pc.sum(pc.is_in(tried, _labelled_ids(rows))).as_py() > len(tried):
@@ -77,7 +82,7 @@ class Int8Trial:
         if allocation.gpus:
             return Verdict("", "int8 is for CPUs, and there is a GPU")
         if not self.sample or len(self.sample.scored) < _LEAST_ROWS:
-            return Verdict("", f"it takes at least {_LEAST_ROWS} labelled training images to judge it")
+            return _TOO_FEW_LABELS
         unload()
         try:
             verdict = self._judged(self.sample, allocation)

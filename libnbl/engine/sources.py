@@ -108,7 +108,7 @@ class Extraction:
     def shard(self, rows: pa.Table) -> Shard:
         assert self.data.source.read_images, "only images are extracted"
         reading = (rows, self.data.source.read_images, self.data.rendering)
-        convert = repays_conversion(self.backbone, len(self.missing))
+        convert = repays_conversion(self.backbone, self.images_left)
         return Shard(*reading, self.spec.label, self.backbone, self.stores, convert, self.computes_in)
 
     def sample(self) -> Shard:

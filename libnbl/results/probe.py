@@ -227,9 +227,8 @@ class Probe:
     def _label_images(self, named: NamedImages, columns: Columns) -> Iterator[pa.Table]:
         """Yield a table for each batch of images, and a last one with only the paths of the unreadable ones."""
         encoder, recipe = self._encoder(named.count), self.head.about["backbone"]
-        precision = (
-            native_precision(encoder, recipe["precision"]) if named.count > _MOST_IMAGES_IN_FLOAT32 else "float32"
-        )
+        is_exact = named.count <= _MOST_IMAGES_IN_FLOAT32 or self.head.calibration is None
+        precision = "float32" if is_exact else native_precision(encoder, recipe["precision"])
         self.notes = [*self._lasting_notes, *named.notes, *([f"The backbone {encoder.note}."] if encoder.note else [])]
         self.unreadable = {}
         for names, pixels in decoded_batches(

@@ -134,9 +134,8 @@ class SavedHead:
         return codes, np.exp(self.scorer.log_probabilities(scores))
 
     def is_close_call(self, features: Floats) -> Flags:
-        """Mark the rows whose label could change if the features were rounded. With no calibration, any could."""
-        if self.calibration is None or self.scorer.uses_sequences:
-            return np.ones(len(features), bool)
+        """Mark the rows whose label could change if the features were rounded. It needs a calibration."""
+        assert self.calibration is not None
         scores = self.scorer.scores(features)
         if isinstance(self.calibration, TagCalibration):
             return np.asarray((np.abs(scores) < _CLOSE_GAP * np.array(self.calibration.scales)).any(axis=1))
