@@ -1,15 +1,20 @@
 """Folders that the released version wrote, opened by today's code. The release is taken from git's history."""
 
 import csv
+import json
 import shutil
 import subprocess
 import tarfile
 from io import BytesIO
 
 import numpy as np
+import onnxruntime
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from support import ROOT, cache_files, digit_folder, nbl, offline, results, skip_for_lack_of, tracked_runs
+
+import libnbl
 
 RELEASE = "1c83376"
 STUDY = """
@@ -62,6 +67,17 @@ def test_it_reports_predicts_and_loads_as_a_model(project):
     (model,) = (out / "artifacts").glob("*/artifacts/model-photos-*")
     found = mlflow.pyfunc.load_model(str(model)).predict(sorted(map(str, project.glob("new/*/*"))))
     assert found.label.tolist() == labels
+
+
+def test_its_head_is_exported(released, tmp_path):
+    model = libnbl.load(released / "runs" / "first").probe("photos").export(tmp_path / "model.onnx")
+    runtime = onnxruntime.InferenceSession(model)
+    images = (np.asarray(Image.open(file).convert("RGB")) for file in sorted(released.glob("new/*/*")))
+    found = np.stack([runtime.run(None, {"image": image})[0] for image in images])
+    classes = json.loads(runtime.get_modelmeta().custom_metadata_map["classes"])
+    labels, confidences = predictions(released / "released.csv")
+    assert np.take(classes, found.argmax(1)).tolist() == labels
+    np.testing.assert_allclose(found.max(1), confidences, atol=0.05)  # The release may have used bfloat16.
 
 
 def test_a_rerun_computes_no_features_and_gives_the_same_errors(project):
