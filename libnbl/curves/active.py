@@ -18,13 +18,15 @@ from libnbl.heads.pool import Pool
 from libnbl.heads.transform import unit_rows
 
 # Names stored choices. Raise the number when the same inputs would give other rows.
-CHOOSER_IDENTITY = (1, NamedGuide().identity())
+CHOOSER_IDENTITY = (2, NamedGuide().identity())
 # One row in this many is picked at random.
 RANDOM_EVERY = 4
 # These caps keep the cost of a batch the same however many rows there are.
 _MOST_POOL_ROWS, _MOST_COVERED_ROWS = 10_000, 3_000
 _LEAST_BATCH = 10
-_LEAST_DOUBT, _DOUBT_POWER = 1e-3, 3
+_LEAST_DOUBT = 1e-3
+# The doubts are raised to a power, which grows from the first to the second as the labels per class do.
+_LABELS_PER_CLASS, _DOUBT_POWERS = (1, 10), (1, 6)
 _SAMPLED_ROWS = 200
 
 
@@ -149,7 +151,8 @@ class Chooser:
         doubts = np.ones(len(places))
         if head is not None and len(places):
             second, first = np.partition(self._probabilities(head, self._pool_rows[places]), -2, axis=1)[:, -2:].T
-            doubts = np.maximum(1 - (first - second), _LEAST_DOUBT) ** _DOUBT_POWER
+            power = np.interp(len(known) / len(head.classes_), _LABELS_PER_CLASS, _DOUBT_POWERS)
+            doubts = np.maximum(1 - (first - second), _LEAST_DOUBT) ** power
         if len(places) > (most := _MOST_COVERED_ROWS):
             # Priority sampling: rows in doubt are likelier to stay, and the new weights keep every sum unbiased.
             draws = seeded_draws(self.keys[self._pool_rows[places]], seed, len(known))
