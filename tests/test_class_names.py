@@ -103,6 +103,7 @@ def test_auto_does_without_a_text_tower_that_fails(walls):
     [
         ("sorted", {"heads": ["nb", "zero-shot"]}, "the head zero-shot needs images and a backbone with a text tower"),
         ("flat", {"class_names": ["a", "b"]}, "a dataset with no labels needs images and a backbone with a text"),
+        ("sorted", {"class_names": ["a", "b"]}, "class_names has none of the labels"),
         ("flat", {"class_names": ["a"]}, "class_names for two or more"),
     ],
 )

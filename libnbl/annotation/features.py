@@ -19,7 +19,7 @@ from libnbl.curves.active import Batch, Chooser
 from libnbl.datasets.dataset import counted
 from libnbl.engine import extraction as bodies
 from libnbl.engine.class_names import class_vectors
-from libnbl.engine.dataset import DatasetRows
+from libnbl.engine.dataset import DatasetRows, content_ids
 from libnbl.engine.executor import Allocation, InProcess, usable_cores
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing
@@ -47,7 +47,7 @@ class Sample:
         # For each row of the collection, its place here or -1. Identical files share a place.
         self.places: Integers = pc.index_in(table["id"], ids).fill_null(-1).to_numpy()
         self._is_test = table["test"].to_numpy()
-        self._chooser = Chooser(matrix, keys=np.array([int(each[:16], 16) for each in ids.to_pylist()], np.uint64))
+        self._chooser = Chooser(matrix, keys=content_ids(ids)[:, 0])  # The keys that a study has.
 
     def choose(self, answers: Answers, names: ClassVectors | None, count: int, also_asked: Sequence[int] = ()) -> Batch:
         """Choose up to `count` rows that have not been asked for. Test rows are neither chosen nor learned from."""

@@ -188,6 +188,11 @@ def prepare(
         if absent := [repr(target.classes[code]) for code in np.flatnonzero(target.counts(members) == 0)]:
             notes.append(f"{target.noun.capitalize()} with no {part} rows: {some(absent)}.")
     if strays := sorted((spec.class_names or {}).keys() - set(target.classes)):
+        if len(strays) == len(spec.class_names or ()):
+            raise InputError(
+                f"class_names has none of the labels ({some(target.classes)}); write each as LABEL = WORDS or, "
+                "if those are folders and not classes, move them into one called unlabeled"
+            )
         notes.append(f"Entries of class_names that are no row's label, and so are not used: {some(strays)}.")
     profile_name, has_own_split = profile.name if profile else None, not is_given and not in_folds
     release_memory()

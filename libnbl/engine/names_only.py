@@ -90,6 +90,8 @@ class NamesFit(FinalFit):
 
 
 class NamedPool(PreparedDataset):
+    """A dataset whose rows are all unlabelled, and whose classes are those of its `class_names`."""
+
     def kinds_of_work(self, usual: Sequence[type[Work]]) -> Sequence[type[Work]]:
         return [NamesFit]
 
@@ -102,6 +104,10 @@ def open_named(spec: DatasetSpec) -> Dataset:
         if not spec.class_names:
             raise
         return open_to_label(spec.name, spec, added_tables(spec.name, spec), spec.class_names)
+
+
+def is_named_pool(spec: DatasetSpec, survey: Survey) -> bool:
+    return bool(spec.class_names) and survey.source.rows["label"].null_count == len(survey.source.rows)
 
 
 def prepare_named_pool(spec: DatasetSpec, survey: Survey, study: Study, unreadable: Mapping[str, str]) -> NamedPool:

@@ -22,7 +22,7 @@ from libnbl.engine.class_names import lack_of_names, serves, vectors_by_output
 from libnbl.engine.copies import CopySearch
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.feature_set import FeatureSet
-from libnbl.engine.names_only import open_named, prepare_named_pool
+from libnbl.engine.names_only import is_named_pool, open_named, prepare_named_pool
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing
 from libnbl.engine.shortlist import Shortlist
@@ -207,8 +207,8 @@ class Plan:
         (spec,) = (spec for spec in self.study.datasets if spec.label == label)
         with _naming(label):
             sides, search = earlier_sides(self.folder, label), self.copy_searches.get(label)
-            unreadable, rows = known_unreadable(self.cache), surveyed.source.rows
-            if spec.class_names and rows["label"].null_count == len(rows):
+            unreadable = known_unreadable(self.cache)
+            if is_named_pool(spec, surveyed):
                 self.datasets[label] = prepare_named_pool(spec, surveyed, self.study, unreadable)
             else:
                 self.datasets[label] = prepare(spec, surveyed, self.study, sides, unreadable, search)
@@ -291,7 +291,8 @@ def _survey_datasets(plan: Plan, opened: dict[str, Dataset], progress: Progress,
             surveyed = surveyed.with_note(
                 "The images are long, so each is seen whole; --set preprocessing=native would crop its centre."
             )
-        if search := CopySearch.of(spec, surveyed, plan.cache, with_pool=plan.study.uses_pool):
+        is_split = not is_named_pool(spec, surveyed)
+        if is_split and (search := CopySearch.of(spec, surveyed, plan.cache, with_pool=plan.study.uses_pool)):
             plan.copy_searches[spec.label] = search
         plan.prepare_dataset(spec.label, surveyed)
 
