@@ -51,7 +51,7 @@ def finished(photos):
 
 
 def test_a_study_is_checked_when_it_is_built(photos):
-    assert [spec.name for spec in libnbl.Study(datasets=[photos]).backbones][1] == "timm:resnet50.a1_in1k"
+    assert libnbl.Study(datasets=[photos]).backbones[0].name == "open_clip:ViT-B-32-quickgelu:openai"
     for keys, message in (({"sedes": 2}, "did you mean seeds"), ({"heads": ["nbb"]}, "did you mean nb")):
         with pytest.raises(InputError, match=message):
             libnbl.Study(datasets=[photos], **keys)

@@ -80,7 +80,7 @@ def test_other_names_give_other_fits(labelled, walls):
 
 @pytest.mark.usefixtures("no_text_tower")
 def test_an_unlabelled_folder_gives_a_saved_head_and_no_error(walls):
-    chosen = study(walls, "flat", class_names=list(COLOURS), backbones=["pixels", CLIP])
+    chosen = study(walls, "flat", class_names=", ".join(COLOURS), backbones=["pixels", CLIP])
     libnbl.run(chosen, out=walls / "unlabelled", cache=walls / "cache", progress=False)
     results, files = libnbl.load(walls / "unlabelled"), sorted((walls / "flat").iterdir())
     (advice,) = results.advice.datasets

@@ -221,6 +221,7 @@ def test_a_large_study_shares_its_axes_and_stays_under_5_mb(results):
 def test_short_names_never_stand_for_two_things(results):
     expected = {
         "timm:vit_small_patch14_dinov2.lvd142m": "DINOv2 ViT-S/14",
+        "open_clip:ViT-B-32-quickgelu:openai": "CLIP ViT-B/32",
         "timm:resnet18.a1_in1k": "ResNet-18",
         "timm:resnet50.a1_in1k": "resnet50.a1_in1k",
         "timm:resnet50.tv_in1k": "resnet50.tv_in1k",

@@ -22,7 +22,11 @@ from libnbl.heads.imported import FOLDER_KEY, PREFIX
 MAX_SEEDS = 10_000
 _MAX_DEPTH, _MAX_TEXT = 20, 4096
 _DEFAULT_HEADS = ("nb", "lr-cv", "auto")
-_DEFAULT_BACKBONES = ({"name": "timm:vit_small_patch14_dinov2.lvd142m", "input_size": 224}, "timm:resnet50.a1_in1k")
+# Labelling uses the first, which has a text tower.
+_DEFAULT_BACKBONES = (
+    "open_clip:ViT-B-32-quickgelu:openai",
+    {"name": "timm:vit_small_patch14_dinov2.lvd142m", "input_size": 224},
+)
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Counts = Annotated[tuple[Count, ...], Field(min_length=1, max_length=500)]
@@ -45,7 +49,9 @@ class Named(Model):
 
 
 def _as_class_names(given: Any) -> Any:
-    """A list of labels stands for each with its own words. A label that is a number needs no quotes."""
+    """A list of labels, or text with commas, stands for each with its own words. A number needs no quotes."""
+    if isinstance(given, str):
+        given = list(filter(None, map(str.strip, given.strip("[]").split(","))))
     if isinstance(given, list | tuple):
         given = {label: in_words(str(label)) for label in given}
     return {str(label): words for label, words in given.items()} if isinstance(given, dict) else given

@@ -28,7 +28,7 @@ class Study(StudyKeys):
     datasets : list of str, path or dict
         Folders of images, label tables, `parquet:PATH`, `features:PATH`, or the names of built-in datasets. A dict
         has the `name` and the keys that say how to read that dataset.
-    backbones : list of str or dict, default: DINOv2 ViT-S/14 and ResNet-50
+    backbones : list of str or dict, default: CLIP ViT-B/32 and DINOv2 ViT-S/14
         The frozen networks that turn images into features.
     heads : list of str or dict, default=["nb", "lr-cv", "auto"]
         The classifiers, which may be `python:MODULE.Class`. A dict has the `name` and the head's parameters.

@@ -213,7 +213,8 @@ class Plan:
             else:
                 self.datasets[label] = prepare(spec, surveyed, self.study, sides, unreadable, search)
         metric, reason = self.metrics[label] = choose_metric(self.study.metric, self.datasets[label].design)
-        self.datasets[label].notes.append(f"The metric is the {METRIC_NAMES[metric]}, because {reason}.")
+        if self.datasets[label].design.sizes:
+            self.datasets[label].notes.append(f"The metric is the {METRIC_NAMES[metric]}, because {reason}.")
 
 
 def make_plan(

@@ -64,6 +64,8 @@ def _last_part(label: str) -> str:
 def _model_name(label: str) -> str:
     """Turn `timm:vit_small_patch14_dinov2.lvd142m` into `DINOv2 ViT-S/14`. A layer's name after a space stays."""
     model, space, layer = _last_part(label).partition(" ")
+    if found := re.fullmatch(r"open_clip:(ViT-\w+)-(\d+)(?:-quickgelu)?:[^:]+", label):
+        return f"CLIP {found[1]}/{found[2]}{space}{layer}"
     if re.fullmatch(r"timm:[^:]+", label):
         model = model.partition(".")[0]
     if found := re.fullmatch(r"vit_(tiny|small|base|large|huge)_patch(\d+)(?:_(dinov[23]|clip|siglip))?(_\d+)?", model):
