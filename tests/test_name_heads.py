@@ -83,6 +83,10 @@ def test_a_pool_that_lacks_most_classes_costs_at_most_a_point(count):
     assert mean_cost(names, Pool.of(images(600, 2, 2)[0], images(count, 10)[0]), count) <= 0.01
 
 
+def test_flat_names_are_left_out_even_if_they_happen_to_fit(pool):
+    assert NamedAuto(dict(enumerate(names() / 10))).fit(*images(100, 5), pool).names_share_ == 0
+
+
 def test_two_swapped_names_are_switched_off_by_one_label_each():
     (X, y), others = images(2, 3, 2), images(200, 4, 2)[0]
     right, swapped = (

@@ -22,6 +22,8 @@ _PRIOR_ROWS = 10
 _USUAL_FACTOR = 0.7
 # In nats: the evidence that is asked of names whose scores hardly vary, and that which sharp ones are granted.
 _DOUBT_OF_FLAT_NAMES, _CREDIT_OF_SHARP_NAMES, _SHARP_SPREAD = 5.0, 1.0, 1.5
+# Scores that spread less than this are those of words that describe no image. They fit the labels only by luck.
+_LEAST_SPREAD = (0.35, 0.6)
 
 
 class Scores(NamedTuple):
@@ -120,6 +122,7 @@ def name_prior(pool: Pool, names: Scores, shares: Floats, inputs: Floats, codes:
     evidence = without - best.fun
     spread = np.sqrt(logits.var(axis=0).mean() * len(shares) / (len(shares) - 1))
     trust = expit(evidence + np.interp(spread, (0, _SHARP_SPREAD), (-_DOUBT_OF_FLAT_NAMES, _CREDIT_OF_SHARP_NAMES)))
+    trust *= np.interp(spread, _LEAST_SPREAD, (0, 1))
     return NamePrior(_weighted_sum(parts, np.exp(best.x)), float(trust), float(evidence / without))
 
 

@@ -62,7 +62,8 @@ class Display(Progress):
             kind = "labelled" if design.is_cross_validated else f"training and {len(design.test):,} test"
             self.say(
                 f"{label}: {len(design.train):,} {kind} rows, "
-                f"{len(data.classes)} {design.target.noun} ({some(data.classes, 3)}); m = {some(design.sizes or [0], 20)}"
+                f"{len(data.classes)} {design.target.noun} ({some(data.classes, 3)}); "
+                f"m = {some(design.sizes or [0], 20)}"
             )
             for note in data.notes:
                 self.say(f"  {note}")
