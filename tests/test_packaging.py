@@ -7,7 +7,7 @@ from support import ROOT, offline, run
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     run([sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path], cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
-    assert "libnbl/py.typed" in zipfile.ZipFile(wheel).namelist()
+    assert {"libnbl/py.typed", "libnbl/labelling/static/page.js"} <= set(zipfile.ZipFile(wheel).namelist())
     site = tmp_path / "site"
     run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel])
     env = offline(PYTHONPATH=site)
