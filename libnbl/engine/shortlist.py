@@ -50,7 +50,8 @@ class Screening(Work):
 
     def run(self, evaluation: None) -> Outcome:
         repeats = self.sample.score(self.head, self.features.take(np.arange(self.sample.target.train_count)))
-        return {"correct": [each["correct"] for each in repeats], "log_loss": np.mean([e["log_loss"] for e in repeats])}
+        log_loss = np.mean([each["log_loss"] for each in repeats])  # It orders backbones whose errors are equal.
+        return {"correct": [each["correct"] for each in repeats], "log_loss": log_loss}
 
 
 class Round(NamedTuple):

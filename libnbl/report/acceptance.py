@@ -33,5 +33,5 @@ def acceptance_section(results: Results, names: Names, dataset: str) -> Section:
         [f"--accuracy {accuracy:g}", f"{100 * share:.0f} %" if share else "none"]
         for accuracy, share in zip(_ACCURACIES, shares, strict=True)
     ]
-    note = "" if all(shares) else "Where none is accepted, the held-out labels are too few or too often missed."
+    note = "" if all(shares) else "Where none is accepted, the held-out labels do not show that accuracy."
     return Section(title, [sentence], [Grid("", ["accuracy asked for", f"{rows} accepted"], cells, 1, note, shares)])

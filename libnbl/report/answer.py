@@ -164,7 +164,7 @@ def _cheapest(results: Results, names: Names, advice: DatasetAdvice) -> Iterator
     pair = (advice.cheapest_backbone, advice.cheapest_head)
     cheap, chosen = (f"{rounded(1000 * costs[name].seconds_per_image, 2)} ms" for name in (pair[0], advice.backbone))
     if pair == found.chosen:
-        yield f"No cheaper backbone with the full study ties with {names.backbone(pair[0])}, at {chosen} an image."
+        yield f"The chosen backbone takes {chosen} an image. No cheaper one that was studied in full ties with it."
     else:
         yield (
             f"The cheapest backbone that ties with it is {names.backbone(pair[0])}, with the head {pair[1]}: "
