@@ -1,6 +1,7 @@
 """Studies whose features do not fit, and the planner that spreads long fits."""
 
 import asyncio
+import pickle
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from libnbl.engine import choice, executor, memory
 from libnbl.engine.executor import Capacity, Task
 from libnbl.engine.ray_team import deal
 from libnbl.engine.spreading import seconds_on, spread
+from libnbl.engine.stored_rows import StoredRows
 from libnbl.engine.work import BlockCost, Cost
 from libnbl.errors import InputError
 
@@ -123,3 +125,13 @@ def test_blocks_are_dealt_by_cores_and_a_loss_moves_hardly_more_than_the_lost_on
         assert sorted(block for share in shares for block in share) == list(range(count))
         assert all(abs(len(share) - count * size / sum(sizes)) < 1 for share, size in zip(shares, sizes, strict=True))
     assert all(len(set(old) - set(new)) <= 1 for old, new in zip(before[1:], after, strict=True))
+
+
+def test_stored_rows_read_as_the_array_does_before_and_after_they_are_copied(table, tmp_path):
+    ((feature_set, _),) = libnbl.plan(dataset=table, out=tmp_path).agendas
+    whole, stored = feature_set.features.take(np.arange(5000)), StoredRows(feature_set.features, 5000)
+    for copied in (0, 100, 5000):
+        stored.prefetch(np.arange(copied))
+        for each in (stored, pickle.loads(pickle.dumps(stored))):
+            for index in (np.arange(0), np.array([7, 3, 7]), np.arange(50, 150), slice(10, 4000, 7)):
+                assert np.array_equal(each[index], whole[index])
