@@ -133,6 +133,7 @@ def run(
             if not tracker.is_own_store:  # The folder's own may be up to date, and then need not be opened.
                 tracker.start()
             results = write_results(plan)
+            plan.drop_ready_rows()
             report = _report(results, plan.folder, display, plan)
             if problem := _track(results, report, plan.folder, tracker, upload_images=upload_images):
                 display.say(f"MLflow is not up to date ({problem}); the same command fills it in")

@@ -109,6 +109,12 @@ def map_rows(function: Callable[..., str | None], *columns: pa.Array | pa.Chunke
     return pa.concat_arrays([pa.array([], pa.string()), *pieces])
 
 
+def repeated(text: str, count: int) -> pa.ChunkedArray:
+    """Give a column that has the same text in every row. Its chunks share their memory."""
+    chunk = pa.repeat(text, min(count, _ROWS_AS_OBJECTS))
+    return pa.chunked_array([chunk[: count - start] for start in range(0, count, _ROWS_AS_OBJECTS)], pa.string())
+
+
 def release_memory() -> None:
     """Hand freed tables back to the system. Arrow and NumPy would each keep their own, out of the other's reach."""
     pa.default_memory_pool().release_unused()

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from libnbl.analysis.metric import Metric
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.cache.versions import FORMAT_VERSION, SAMPLING_VERSION
-from libnbl.datasets.dataset import map_rows, release_memory
+from libnbl.datasets.dataset import map_rows, release_memory, repeated
 from libnbl.datasets.listing import valid_utf8
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.engine.feature_set import FeatureSet
@@ -96,7 +96,7 @@ def _rows(data: PreparedDataset) -> pa.Table:
     paths = map_rows(lambda file: valid_utf8(os.fsdecode(file)), rows["file"]) if is_file else rows["name"]
     return pa.table(
         {
-            "dataset": pa.repeat(data.spec.label, len(rows)),
+            "dataset": repeated(data.spec.label, len(rows)),
             "path": paths,
             **{name: rows[name] for name in ("label", "role", "id", "pixels_id")},
             "unit": design.whole_units,

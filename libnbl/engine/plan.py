@@ -15,7 +15,7 @@ from libnbl.cache.shelf import Shelf
 from libnbl.config.placement import Placement
 from libnbl.config.study import Study
 from libnbl.datasets import holds_images, missing_downloads
-from libnbl.datasets.dataset import Dataset
+from libnbl.datasets.dataset import Dataset, release_memory
 from libnbl.datasets.images import Rendering
 from libnbl.downloads import ManualFile, Unavailable
 from libnbl.engine.class_names import lack_of_names, serves, vectors_by_output
@@ -168,6 +168,11 @@ class Plan:
             self.jobs = [job for job in self.jobs if job.dataset != dataset or self._chance(job)]
             for label in shortlist.remaining:
                 shortlist.extractions[label].read_cache(data)
+
+    def drop_ready_rows(self) -> None:
+        """Free the work, and the rows of every dataset without images, once the results are written."""
+        self.jobs, self.datasets = [], {label: data for label, data in self.datasets.items() if data.source.read_images}
+        release_memory()
 
     def list_work(self, job: Job) -> None:
         """List the job's feature sets and their work. That must be done again once its images are extracted."""

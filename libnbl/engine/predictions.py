@@ -25,11 +25,12 @@ class FinalFits:
     def predictions(self, rows: pa.Table) -> pa.Table:
         """Join the first fit's predictions to the dataset's part of `rows.parquet`, likeliest wrong labels first."""
         found = unpack_table(next(iter(self.outcomes.values()))["rows"])
-        table = rows[: len(found)].select(["dataset", "path", "label"])
+        table = rows[: len(found)].select(["path", "label"])
         for name in ("predicted", "confidence", "suspect", "label_probability"):
             table = table.append_column(name, found[name])
         table = table.append_column("row", pa.array(np.arange(len(table))))
-        return table.sort_by([("suspect", "descending"), ("label_probability", "ascending")])
+        table = table.sort_by([("suspect", "descending"), ("label_probability", "ascending")])
+        return table.add_column(0, "dataset", rows["dataset"][: len(table)])
 
     def about(self, pair: tuple[str, str]) -> dict[str, Any]:
         """Give what a saved head keeps of the held-out rows. Labels that are no random sample support no accuracy."""

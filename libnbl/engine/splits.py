@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.cache.shelf import Damaged, Shelf
-from libnbl.datasets.dataset import release_memory
+from libnbl.datasets.dataset import release_memory, repeated
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.errors import InputError
 from libnbl.results.folder import OutputFolder
@@ -29,7 +29,7 @@ def record_sides(folder: OutputFolder, datasets: Iterable[PreparedDataset]) -> N
     for data in datasets:
         if data.has_own_split and not data.is_provisional:
             rows = data.rows.select(["id", "name", "label", "role"])[: len(data.design.labelled)]
-            rows = rows.append_column("dataset", pa.repeat(data.spec.label, len(rows)))
+            rows = rows.append_column("dataset", repeated(data.spec.label, len(rows)))
             rows = rows.append_column("test", pc.equal(rows["role"], "test"))
             rows = rows.select(_SCHEMA.names)
             if not recorded.slice(max(0, len(recorded) - len(rows))).equals(rows):

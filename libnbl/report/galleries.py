@@ -29,7 +29,9 @@ def galleries_section(results: Results, names: Names, dataset: str) -> Section:
     galleries, spoken = [], TARGETS[results.record.datasets[dataset].target].in_words
     if predictions := predictions_of(results, dataset):
         is_wrong = (pc.field("label") != pc.field("predicted")) & ~pc.field("suspect")
-        mistakes = predictions.filter(is_wrong).sort_by([("confidence", "descending")])
+        mistakes = (
+            predictions.drop_columns(["dataset", "path"]).filter(is_wrong).sort_by([("confidence", "descending")])
+        )
         note = "The head was surest of these wrong answers, leaving aside the suspect labels."
         galleries.append(_predicted("Confident mistakes", mistakes, rows, note, spoken))
         note = f"The other {noun} suggest that these have the wrong label. The likeliest come first; check them by eye."
@@ -63,7 +65,7 @@ def _copies(rows: pa.Table, noun: str) -> Gallery:
     """Show the sets of copies. Those with several labels come first, and then those on both sides of the split."""
     keys = (
         pc.coalesce(rows["copy_group"].cast(pa.string()), rows["id"])
-        if "copy_group" in rows.column_names
+        if "copy_group" in rows.column_names and rows["copy_group"].null_count < len(rows)
         else rows["id"]
     )
     numbers = ranks(keys)
