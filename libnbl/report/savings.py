@@ -29,12 +29,13 @@ def savings_section(results: Results, names: Names, dataset: str) -> Section:
         return Section("")
     chosen = {m: error for m, error in curve(results.table).items() if m in random}
     # Past the largest size the random curve is unknown, so there is nothing to compare the last point with.
-    needed = {m: labels_needed(random, error) for m, error in chosen.items() if m < max(random)}
+    # Below the smallest, it is taken to start from all answers wrong, so that a loss shows as one.
+    needed = {m: labels_needed({1: 1.0} | random, error) for m, error in chosen.items() if m < max(random)}
     if not needed:
         return Section("")
 
     def in_words(count: float) -> str:
-        return f"{'at least ' * (count >= max(random))}{'at most ' * (count <= min(random))}{count:,.0f}"
+        return f"{'at least ' * (count >= max(random))}{count:,.0f}"
 
     rows = [
         [f"{m:,}", f"{100 * chosen[m]:.1f}", f"{100 * random[m]:.1f}", in_words(count), f"{count / m:.1f}"]
@@ -43,10 +44,11 @@ def savings_section(results: Results, names: Names, dataset: str) -> Section:
     metric = METRIC_NAMES[found.metric]
     header = ["labels", f"{metric} (%), chosen", "random", "random labels for the same", "times as many"]
     note = "Every label is counted, the random quarter too. The errors are means over the seeds, and may be noisy."
+    sizes = f"in the geometric mean over {min(needed):,} to" if len(needed) > 1 else "at"
     sentence = (
         f"For {names.pair(found.chosen)}, random labels need "
         f"{rounded(geometric_mean(count / m for m, count in needed.items()), 2)} times as many as chosen ones "
-        f"for the same {metric}, in the geometric mean over {min(needed):,} to {max(needed):,} chosen labels."
+        f"for the same {metric}, {sizes} {max(needed):,} chosen labels."
     )
     series = [
         Series(name, list(errors), [100 * error for error in errors.values()], colour)
