@@ -12,7 +12,7 @@ from libnbl.backbones.backbone import NetworkBackbone, NotConvertible, Precision
 from libnbl.backbones.graph_cache import cached
 from libnbl.backbones.network_graph import graph_bytes, sample_outputs, sample_pixels
 from libnbl.backbones.precision import MIXED_SHARE
-from libnbl.graphs import session
+from libnbl.graphs import Graph, session
 
 # Otherwise importing it sends a usage report, and stores an id for this machine.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -61,7 +61,7 @@ class OpenVinoEncoder:
 
     def __call__(self, pixels: Array, precision: Precision) -> Floats:
         if self.backbone.quantisation and precision == "float32":
-            return np.concatenate([self._as_exported.run(None, {"pixels": image[None]})[0] for image in pixels])
+            return np.stack([self._as_exported.run(None, {"image": image})[0] for image in pixels])
         if precision not in self.compiled:
             # Each holds a copy of the weights, so only float32 stays beside the one in use.
             self.compiled = {name: stages for name, stages in self.compiled.items() if "float32" in (name, precision)}
@@ -77,7 +77,12 @@ class OpenVinoEncoder:
 
     @cached_property
     def _as_exported(self) -> Any:
-        return session(self.backbone.graph(), self.threads)
+        # The runtime fuses nodes by the shapes that it knows, and in int8 a change in the last bit grows from layer to
+        # layer. So the shapes are fixed, as they are in an exported file.
+        graph, size = Graph(), self.backbone.preprocessing.size
+        image = graph.value("image")
+        features = graph.Reshape(graph.include(self.backbone.graph(), graph.Unsqueeze(image, [0])), [-1])
+        return session(graph.model(image.typed(np.uint8, [size, size, 3]), features.typed(np.float32)), self.threads)
 
     def _compile(self, precision: Precision) -> list[Any]:
         """Return the requests that run one after another, each on the outputs of the one before."""

@@ -21,8 +21,6 @@ from libnbl.heads.scorers import SCORERS, Scorer
 from libnbl.locations import Location
 
 _MOST_BYTES = 2_000_000_000  # Of one value in a Parquet file.
-# A share of the calibration's scale, which is the gap between two scores that makes one class e times as likely.
-_CLOSE_GAP = 0.5
 # The column of each field of a `Familiarity`. A scorer's columns have its fields' own names.
 _FAMILIARITY = {
     "prototypes": "prototypes",
@@ -134,10 +132,14 @@ class SavedHead:
         return codes, np.exp(self.scorer.log_probabilities(scores))
 
     def is_close_call(self, features: Floats) -> Flags:
-        """Mark the rows whose label could change if the features were rounded. It needs a calibration."""
+        """Mark the rows whose label could change if the features were rounded.
+
+        Those are the rows whose best two scores are within the calibration's scale, the gap that makes one class
+        e times as likely as another.
+        """
         assert self.calibration is not None
         scores = self.scorer.scores(features)
         if isinstance(self.calibration, TagCalibration):
-            return np.asarray((np.abs(scores) < _CLOSE_GAP * np.array(self.calibration.scales)).any(axis=1))
+            return np.asarray((np.abs(scores) < self.calibration.scales).any(axis=1))
         second, best = np.partition(scores, -2, axis=1)[:, -2:].T
-        return np.asarray(best - second < _CLOSE_GAP * self.calibration.scale)
+        return np.asarray(best - second < self.calibration.scale)
