@@ -212,7 +212,7 @@ def test_int8_is_kept_apart_and_refused_where_it_spoils_the_heads(project, tmp_p
     assert len(json.loads(probe.head.about["backbone"]["quantisation"])) == 2
     runtime = onnxruntime.InferenceSession(probe.export(tmp_path / "model.onnx"))
     found = np.stack([runtime.run(None, {"image": np.asarray(Image.open(file).convert("RGB"))})[0] for file in files])
-    np.testing.assert_allclose(found.max(1), probe.predict(files)["confidence"], atol=1e-5)
+    np.testing.assert_allclose(found[:32].max(1), probe.predict(files[:32])["confidence"], atol=1e-5)
     assert b"QuantizeLinear" in (tmp_path / "model.onnx").read_bytes()
 
     # Many images run on OpenVINO, whose rounding may move a confidence but not a label.

@@ -24,7 +24,7 @@ Precision = Literal["float32", "bfloat16", "mixed", "float16", "int8"]
 PreprocessingName = Literal["auto", "native", "whole", "paper"]
 _TORCH_MEMORY = 700 << 20
 # Converting a network takes about as long as OpenVINO saves on this many images of 224 x 224.
-_IMAGES_TO_REPAY_CONVERSION = 500
+_IMAGES_TO_REPAY_CONVERSION = 250
 
 
 class NotConvertible(Exception):

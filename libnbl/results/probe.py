@@ -33,7 +33,7 @@ _ROWS_PER_BATCH = 4096
 _SCORES_PER_BATCH = 1 << 22
 # Enough that their close calls fill one of the network's own batches.
 _IMAGES_PER_BATCH = 64
-_MOST_IMAGES_IN_FLOAT32 = 256
+_MOST_IMAGES_IN_FLOAT32 = 32
 
 
 class Probe:
