@@ -1,7 +1,8 @@
 """One large `lr` fit on one Ray node, on two, and on two of which one is removed. Each node has one core.
 
-The features are made up. The times include starting the team's actors. The bytes are those of the messages between
-the leader and the members, counted at two numbers of rows.
+The features are made up. One node fits them both whole and in blocks, and the faster of the two is the baseline.
+The times include starting the team's actors. The bytes are those of the messages between the leader and the
+members, counted at two numbers of rows.
 """
 
 import argparse
@@ -19,12 +20,14 @@ from single_fits import made_up
 from threadpoolctl import threadpool_limits
 
 from libnbl import LogisticRegression
+from libnbl.blocks.team import Worker
 from libnbl.curves.evaluation import Evaluation
 from libnbl.engine import ray_settings
 from libnbl.engine.executor import Allocation, Task
 from libnbl.engine.ray_executor import RayExecutor
 
 _TEST_ROWS = 100
+_IN_BLOCKS = "one node, in blocks"
 
 
 def fit(evaluation: Evaluation, rows: int, mark: Path, allocation: Allocation) -> dict[str, Any]:
@@ -45,6 +48,8 @@ def fit(evaluation: Evaluation, rows: int, mark: Path, allocation: Allocation) -
 
             team.total = counted
             stack.enter_context(evaluation.in_blocks(team))
+        elif mark.name == _IN_BLOCKS:
+            stack.enter_context(evaluation.in_blocks(stack.enter_context(closing(Worker(evaluation.features)))))
         fitted = evaluation.fit_on(head, np.arange(rows))
     return {"head": fitted, "sizes": sizes, "losses": allocation.team and team.losses}
 
@@ -62,12 +67,13 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
         found |= {"seconds": time.perf_counter() - started, "value": objective(found["head"], X[:rows], y[:rows])}
         head = found["head"]
         print(
-            f"{name:20}{found['seconds']:7.1f} s {head.n_iter_:4} iterations, objective {found['value']:.2f}",
+            f"{name:22}{found['seconds']:7.1f} s {head.n_iter_:4} iterations, objective {found['value']:.2f}",
             flush=True,
         )
         return found
 
-    one, fewer = await timed("one node", 1, rows), await timed("a quarter of the rows", 2, rows // 4)
+    one = min([await timed(name, 1, rows) for name in ("one node", _IN_BLOCKS)], key=lambda run: run["seconds"])
+    fewer = await timed("a quarter of the rows", 2, rows // 4)
     two, losing = await timed("two nodes", 2, rows), asyncio.create_task(timed("one node lost", 2, rows))
     while not ((folder / "one node lost").exists() or losing.done()):
         await asyncio.sleep(0.1)
@@ -91,7 +97,7 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"rows": 320_000, "width": 1024, "classes": 300}.items():
+    for name, default in {"rows": 300_000, "width": 1024, "classes": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     X, y = made_up(given.rows + _TEST_ROWS, given.width, given.classes)
