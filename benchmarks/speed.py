@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import measured_run, repeated
 
-from libnbl.engine.ray_settings import ALLOCATOR
+from libnbl.engine.on_ray.settings import ALLOCATOR
 
 # Fashion-MNIST at a small input size gives 50,000 real rows of 2,048 features in minutes.
 SMALL_RESNET = '{name="resnet", input_size=64}'

@@ -22,9 +22,9 @@ from threadpoolctl import threadpool_limits
 from libnbl import LogisticRegression
 from libnbl.blocks.team import Worker
 from libnbl.curves.evaluation import Evaluation
-from libnbl.engine import ray_settings
 from libnbl.engine.executor import Allocation, Task
-from libnbl.engine.ray_executor import RayExecutor
+from libnbl.engine.on_ray import settings as ray_settings
+from libnbl.engine.on_ray.executor import RayExecutor
 
 _TEST_ROWS = 100
 _IN_BLOCKS = "one node, in blocks"

@@ -17,7 +17,7 @@ from socket import create_server, gethostbyname
 
 import psutil
 
-from libnbl.engine.ray_settings import ensure_token, node_folder, node_settings
+from libnbl.engine.on_ray.settings import ensure_token, node_folder, node_settings
 from libnbl.files import replacing
 
 # The system picks these, so that two nodes can share a host.

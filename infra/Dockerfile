@@ -18,6 +18,6 @@ USER 1000
 WORKDIR /home/ray
 # A Ray head asks the clouds' metadata addresses who it is, unless its home has this file.
 RUN echo '{}' >ray_bootstrap_config.yaml
-# As in libnbl/engine/ray_settings.py: no usage reports, no endless retries, and memory that is reused between batches.
+# As in libnbl/engine/on_ray/settings.py: no usage reports, no endless retries, and memory that is reused between batches.
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:0 RAY_task_oom_retries=2 \
     MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=536870912 HF_HUB_DISABLE_TELEMETRY=1

@@ -121,7 +121,7 @@ def test_ray_gives_the_same_results_and_the_host_keeps_its_own_connection(finish
         libnbl.run(study, out="private", address="local")
         assert state() == before and "ray" not in sys.modules
 
-        from libnbl.engine.ray_executor import connect
+        from libnbl.engine.on_ray.executor import connect
         with connect("local"):
             import ray
             mine = ray.put(3)

@@ -13,7 +13,7 @@ import libnbl
 from libnbl.blocks import rows, spool
 from libnbl.engine import choice, executor, memory
 from libnbl.engine.executor import Capacity, Task
-from libnbl.engine.ray_team import deal
+from libnbl.engine.on_ray.team import deal
 from libnbl.engine.spreading import seconds_on, spread
 from libnbl.engine.stored_rows import StoredRows
 from libnbl.engine.work import BlockCost, Cost

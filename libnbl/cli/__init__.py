@@ -18,7 +18,7 @@ from cyclopts import App, CycloptsError, Parameter
 import libnbl
 from libnbl.cli import labels
 from libnbl.cli.export import export
-from libnbl.engine.ray_settings import OWNS_PROCESS, restore_home
+from libnbl.engine.on_ray.settings import OWNS_PROCESS, restore_home
 from libnbl.errors import InputError, printable, some, without_secrets
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130

@@ -8,10 +8,10 @@ import psutil
 from libnbl.engine import memory
 from libnbl.engine.executor import Executor, InProcess, usable_cores
 from libnbl.engine.feature_set import FeatureSet
+from libnbl.engine.on_ray.driver import connect_in_child
+from libnbl.engine.on_ray.executor import RayExecutor, connect, host_is_connected
+from libnbl.engine.on_ray.settings import OWNS_PROCESS
 from libnbl.engine.plan import USUAL_WIDTH, Plan
-from libnbl.engine.ray_driver import connect_in_child
-from libnbl.engine.ray_executor import RayExecutor, connect, host_is_connected
-from libnbl.engine.ray_settings import OWNS_PROCESS
 from libnbl.engine.work import Cost, Work
 from libnbl.errors import InputError
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from libnbl.datasets.scanning import CLUSTER, Piece, scan_piece
 from libnbl.engine.executor import Allocation, Executor, Task
-from libnbl.engine.ray_driver import connect_in_child
-from libnbl.engine.ray_executor import RayExecutor, host_is_connected
+from libnbl.engine.on_ray.driver import connect_in_child
+from libnbl.engine.on_ray.executor import RayExecutor, host_is_connected
 from libnbl.errors import InputError
 
 _TASKS_PER_CORE = 4

@@ -6,7 +6,7 @@ import sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from libnbl.engine.ray_settings import node_folder
+from libnbl.engine.on_ray.settings import node_folder
 
 with node_folder() as folder:
     any_ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}

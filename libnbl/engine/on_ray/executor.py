@@ -1,4 +1,4 @@
-"""Runs tasks on Ray: those for CPUs as Ray tasks, and those for GPUs on the actors of `ray_cards`."""
+"""Runs tasks on Ray: those for CPUs as Ray tasks, and those for GPUs on the actors of `cards.py`."""
 
 import asyncio
 import logging
@@ -14,13 +14,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from libnbl.engine import ray_settings
 from libnbl.engine.executor import Allocation, Capacity, Scheduler, Stranded, Task, WorkerLost
+from libnbl.engine.on_ray import settings as ray_settings
 from libnbl.errors import InputError, RunError, first_line
 
 if TYPE_CHECKING:
-    from libnbl.engine.ray_cards import Card
-    from libnbl.engine.ray_team import Seat
+    from libnbl.engine.on_ray.cards import Card
+    from libnbl.engine.on_ray.team import Seat
 
 _ATTEMPTS = 4  # As many as Ray gives a task whose worker dies.
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -49,7 +49,7 @@ class RayExecutor(Scheduler):
     def __init__(self, gpus: int | None, *, is_local: bool) -> None:
         import ray
 
-        from libnbl.engine.ray_cards import Cards, Process
+        from libnbl.engine.on_ray.cards import Cards, Process
 
         super().__init__()
         self._ray: Any = ray
@@ -112,7 +112,7 @@ class RayExecutor(Scheduler):
 
     async def _execute_on_team(self, task: Task, allocation: Allocation) -> Any:
         """Start an actor for each group of the task's cores. Ray restarts a lost one wherever there is room."""
-        from libnbl.engine.ray_team import Seat
+        from libnbl.engine.on_ray.team import Seat
 
         capacity, seats = self.current_capacity(), []
         per_core = min(_MEMORY_PER_THREAD + allocation.memory // allocation.cpus, capacity.memory_per_cpu)
@@ -132,7 +132,7 @@ class RayExecutor(Scheduler):
         """
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from libnbl.engine.ray_team import RayTeam
+        from libnbl.engine.on_ray.team import RayTeam
 
         here = self._ray.get_runtime_context().get_node_id()
         node = max(self._nodes, key=lambda each: (each == here, self._nodes[each].get("memory", 0)), default=here)
@@ -162,7 +162,7 @@ class RayExecutor(Scheduler):
                     raise
 
     async def _run_on(self, cards: list["Card"], task: Task, allocation: Allocation) -> Any:
-        from libnbl.engine.ray_team import Seat
+        from libnbl.engine.on_ray.team import Seat
 
         def can_finish() -> bool:
             return any(card in self._cards.ready for card in cards)

@@ -17,8 +17,8 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from threadpoolctl import threadpool_limits
 
 from libnbl.blocks.team import Call, Cut, Team, added
-from libnbl.engine import ray_settings
 from libnbl.engine.executor import Allocation, WorkerLost
+from libnbl.engine.on_ray import settings as ray_settings
 from libnbl.engine.work import local_worker
 from libnbl.errors import first_line
 

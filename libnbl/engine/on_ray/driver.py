@@ -19,10 +19,12 @@ from typing import Any
 import cloudpickle
 
 from libnbl.engine.executor import Capacity, Executor, Handle, Task
-from libnbl.engine.ray_executor import connect
+from libnbl.engine.on_ray.executor import connect
 from libnbl.errors import RunError
 
-_SERVE = "import sys; sys.path[:] = sys.argv[2:]; from libnbl.engine.ray_driver import serve; serve(int(sys.argv[1]))"
+_SERVE = (
+    "import sys; sys.path[:] = sys.argv[2:]; from libnbl.engine.on_ray.driver import serve; serve(int(sys.argv[1]))"
+)
 
 
 class _Forwarding(Executor):
