@@ -28,7 +28,7 @@ from libnbl import LogisticRegression
 from libnbl.backbones import BackboneSpec, resolve_backbone
 from libnbl.backbones.precision import first_that_agrees
 from libnbl.decoding import decoded_batches, prefetched
-from libnbl.engine.executor import usable_cores
+from libnbl.machine import usable_cores
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THREADS = usable_cores()

@@ -21,7 +21,7 @@ from PIL import Image
 from libnbl.backbones import BackboneSpec, resolve_backbone
 from libnbl.backbones.torch_encoder import TorchEncoder
 from libnbl.decoding import decoded_batches
-from libnbl.engine.executor import usable_cores
+from libnbl.machine import usable_cores
 
 _SECONDS_PER_READ = 0.002
 _CHECKED_IMAGES = 32  # The batches that try the network are no larger.

@@ -25,8 +25,8 @@ from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.metrics import unpack_correct
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.executor import Allocation
+from libnbl.engine.running import run_batch
 from libnbl.engine.shortlist import Shortlist
-from libnbl.engine.work import run_batch
 from libnbl.hashing import digest_values
 from libnbl.report.formats import percent
 

@@ -26,11 +26,11 @@ from libnbl.blocks.team import Worker
 from libnbl.curves.design import Design
 from libnbl.curves.fitting import predict_blocks
 from libnbl.curves.targets import Target
+from libnbl.engine.batching import batches, shards, task_for
 from libnbl.engine.executor import Allocation, Capacity, Handle, Scheduler, Task
 from libnbl.engine.final_fit import FinalFit
 from libnbl.engine.fits import Fit
 from libnbl.engine.on_ray.executor import capacity_of
-from libnbl.engine.pipeline import batches, shards, task_for
 from libnbl.engine.spreading import SECONDS_TO_START, spread
 from libnbl.papers.diagnostics import Diagnose
 from libnbl.theory.diagnostics import score_moments

@@ -25,7 +25,8 @@ from libnbl.datasets import holds_images
 from libnbl.engine.choice import check_cap, executor_for
 from libnbl.engine.outputs import write_results
 from libnbl.engine.pipeline import Pipeline
-from libnbl.engine.plan import Plan, make_plan
+from libnbl.engine.plan import Plan
+from libnbl.engine.planning import make_plan
 from libnbl.engine.scanning import scanning_on_cluster
 from libnbl.engine.splits import record_sides
 from libnbl.errors import InputError, some, without_secrets

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from libnbl.engine.batching import batches, run_or_bisect, shards
 from libnbl.engine.executor import Allocation, Capacity, InProcess, Scheduler, Stranded, Task, WorkerLost
-from libnbl.engine.pipeline import batches, run_or_bisect, shards
 from libnbl.engine.work import Cost
 
 GIB = 1 << 30

@@ -20,12 +20,13 @@ from libnbl.datasets.dataset import counted
 from libnbl.engine import extraction as bodies
 from libnbl.engine.class_names import class_vectors
 from libnbl.engine.dataset import DatasetRows, content_ids
-from libnbl.engine.executor import Allocation, InProcess, usable_cores
+from libnbl.engine.executor import Allocation, InProcess
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing
 from libnbl.engine.sources import Extraction, ready_output
 from libnbl.errors import InputError
 from libnbl.heads.names import ClassVectors
+from libnbl.machine import usable_cores
 
 # Labelling starts with this many images.
 FIRST_IMAGES = 256

@@ -1,7 +1,6 @@
 """A matrix in a temporary file, of which only the rows in use take memory."""
 
 import mmap
-import os
 import tempfile
 import threading
 import weakref
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from libnbl.arrays import Floats, Integers
+from libnbl.machine import scratch_folder
 
 _WINDOW_BYTES = 1 << 24
 # Linux can map all of a window's pages in one call, which is quicker than a fault for each.
@@ -84,8 +84,3 @@ class Spool:
             np.take(window, numbers[done:end] - first, axis=0, out=taken[done:end], mode="clip")
             done = end
         return taken
-
-
-def scratch_folder() -> str:
-    """Give TMPDIR, or else /var/tmp, since many systems keep /tmp in memory."""
-    return "/var/tmp" if not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()

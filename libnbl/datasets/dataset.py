@@ -1,10 +1,8 @@
 """What every source gives: a table of rows, and a way to reach each row's image or features."""
 
-import ctypes
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -113,13 +111,6 @@ def repeated(text: str, count: int) -> pa.ChunkedArray:
     """Give a column that has the same text in every row. Its chunks share their memory."""
     chunk = pa.repeat(text, min(count, _ROWS_AS_OBJECTS))
     return pa.chunked_array([chunk[: count - start] for start in range(0, count, _ROWS_AS_OBJECTS)], pa.string())
-
-
-def release_memory() -> None:
-    """Hand freed tables back to the system. Arrow and NumPy would each keep their own, out of the other's reach."""
-    pa.default_memory_pool().release_unused()
-    with suppress(AttributeError, TypeError):  # Only glibc has this.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def ranks(column: pa.Array | pa.ChunkedArray) -> Integers:

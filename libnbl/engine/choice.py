@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 import psutil
 
 from libnbl.engine import memory
-from libnbl.engine.executor import Executor, InProcess, usable_cores
+from libnbl.engine.executor import Executor, InProcess
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.on_ray.driver import connect_in_child
 from libnbl.engine.on_ray.executor import RayExecutor, connect, host_is_connected
@@ -14,6 +14,7 @@ from libnbl.engine.on_ray.settings import OWNS_PROCESS
 from libnbl.engine.plan import USUAL_WIDTH, Plan
 from libnbl.engine.work import Cost, Work
 from libnbl.errors import InputError
+from libnbl.machine import usable_cores
 
 _SECONDS_TO_START_RAY = 10
 # Resident bytes of Ray's own processes, and for each core of an idle worker beside a busy one.

@@ -16,7 +16,7 @@ from libnbl.curves.design import FOLDS, ROLES, Design
 from libnbl.curves.targets import TARGETS, Target
 from libnbl.datasets import Dataset
 from libnbl.datasets.builtin import BUILTIN
-from libnbl.datasets.dataset import as_lists, ranks, release_memory
+from libnbl.datasets.dataset import as_lists, ranks
 from libnbl.datasets.images import Rendering
 from libnbl.datasets.split import TEST, TRAIN, UNPLACED, split_by_class
 from libnbl.engine.copies import CopySearch
@@ -26,6 +26,7 @@ from libnbl.engine.picking import BY_MODEL, with_enough_random_rows, with_random
 from libnbl.engine.survey import Survey
 from libnbl.engine.work import Work
 from libnbl.errors import InputError, NoLabels, some
+from libnbl.machine import release_memory
 
 _MOST_NAMES_LISTED = 200
 # Up to here, a fifth of the rows is too small a test set to rank anything.

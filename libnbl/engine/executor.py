@@ -4,7 +4,6 @@ import asyncio
 import heapq
 import logging
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from libnbl.blocks.team import Team
 from libnbl.engine.memory import ceiling, room_under
 from libnbl.errors import RunError
+from libnbl.machine import usable_cores
 
 # One task running and one waiting per slot: no worker idles, and a node that joins finds work unassigned.
 TASKS_PER_SLOT = 2
@@ -272,7 +272,3 @@ class InProcess(Scheduler):
         if given.gpus and task.overlaps:
             return await asyncio.to_thread(task.body, *task.arguments, given)
         return task.body(*task.arguments, given)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from libnbl.analysis.metric import Metric
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.cache.versions import FORMAT_VERSION, SAMPLING_VERSION
-from libnbl.datasets.dataset import map_rows, release_memory, repeated
+from libnbl.datasets.dataset import map_rows, repeated
 from libnbl.datasets.listing import valid_utf8
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.engine.feature_set import FeatureSet
@@ -27,6 +27,7 @@ from libnbl.engine.predictions import FinalFits
 from libnbl.engine.splits import SPLITS
 from libnbl.errors import InputError, without_secrets
 from libnbl.files import RECORD, safe_name
+from libnbl.machine import release_memory
 from libnbl.results.folder import ADVICE, HEADS
 from libnbl.results.record import DatasetRecord, FeatureSetRecord, HeadRecord, Record, UnsavableHead, UnsavedHead
 from libnbl.results.results import Results

@@ -5,11 +5,10 @@ import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,12 @@ from libnbl.cache.features import Features
 from libnbl.cache.shelf import Damaged
 from libnbl.curves.design import Design
 from libnbl.curves.evaluation import Evaluation
-from libnbl.curves.fitting import Outcome, failed
+from libnbl.curves.fitting import Outcome
 from libnbl.engine import copies
 from libnbl.engine import extraction as bodies
+from libnbl.engine.batching import LEAST_IMAGES, LEAST_IMAGES_ON_A_GPU, batches, gather, run_or_bisect, shards
 from libnbl.engine.choice import check_memory
-from libnbl.engine.executor import Allocation, Capacity, Executor, Handle, Task, WorkerLost
+from libnbl.engine.executor import Allocation, Capacity, Executor, Handle, Task
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.int8_trial import Int8Trial
 from libnbl.engine.narrowing import narrow
@@ -34,12 +34,8 @@ from libnbl.engine.sources import Extraction, for_workers
 from libnbl.engine.splits import record_sides
 from libnbl.engine.spreading import spread
 from libnbl.engine.stored_rows import StoredRows
-from libnbl.engine.work import Agenda, Cost, Work, run_batch
+from libnbl.engine.work import Agenda, Cost, Work
 
-# The most that a kill can lose, against the cost of a task and its file.
-_SECONDS_PER_SHARD = 15.0
-_SECONDS_PER_BATCH = 2.0
-_LEAST_IMAGES, _LEAST_IMAGES_ON_A_GPU, _MOST_IMAGES = 16, 256, 4096
 _MOST_REPAIRS = 2
 _SECONDS_BETWEEN_LOOKS = 0.2
 _BEFORE_ALL_ELSE = -1
@@ -98,7 +94,7 @@ class Pipeline:
         seconds = self.plan.seconds_left(capacity.slots(True), capacity.slots(False))
         self.progress.say(f"Estimated time: about {_duration(seconds)} {self.executor.describe(capacity)}")
         jobs = map(self._run_dataset, self.plan.datasets)
-        await _gather([*map(self._find_copies, self._is_split), *jobs, self._run_agenda(self.plan.general)])
+        await gather([*map(self._find_copies, self._is_split), *jobs, self._run_agenda(self.plan.general)])
         await self._capacity()
 
     async def _capacity(self) -> Capacity:
@@ -134,7 +130,7 @@ class Pipeline:
         slots = (await self.executor.capacity()).slots(False)
         for _ in range(1 + _MOST_REPAIRS):
             self.progress.expect(copies.ACTIVITY, len(search.missing))
-            await _gather(map(describe, shards(len(search.missing), copies.SECONDS_PER_THUMBNAIL, slots)))
+            await gather(map(describe, shards(len(search.missing), copies.SECONDS_PER_THUMBNAIL, slots)))
             with suppress(Damaged):  # Reading the damaged file has removed it.
                 await self._on_a_spare_core(search.linking_task)
             search.read_cache()
@@ -201,10 +197,10 @@ class Pipeline:
 
         calls = [check(extraction, stage) for stage, extraction in enumerate(extractions)]
         if first := next((each for each in extractions if each.backbone.is_network and not each.awaits_trial), None):
-            slots = min((await self.executor.capacity()).slots(True), len(first.missing) // _LEAST_IMAGES)
+            slots = min((await self.executor.capacity()).slots(True), len(first.missing) // LEAST_IMAGES)
             warm_up = _network_task(first, bodies.warm_up, (sample(first),), len(calls))
             calls += [self.executor.run(warm_up) for _ in range(slots - len(calls))]
-        await _gather(calls)
+        await gather(calls)
         return widths
 
     def _note(self, extraction: Extraction, clause: str) -> None:
@@ -215,13 +211,13 @@ class Pipeline:
 
     async def _run_dataset(self, label: str) -> None:
         async def extract(extractions: Sequence[Extraction]) -> None:
-            await _gather(self._extract_missing(each, stage) for stage, each in enumerate(extractions))
+            await gather(self._extract_missing(each, stage) for stage, each in enumerate(extractions))
 
         if label in self.plan.shortlists_left:
             if label in self._is_split:  # The sample must have no test row.
                 await self._is_split[label].wait()
             await narrow(self.plan, label, extract, self._run_agenda, self.progress)
-        await _gather(self._run_job(job, stage) for stage, job in enumerate(self.plan.jobs) if job.dataset == label)
+        await gather(self._run_job(job, stage) for stage, job in enumerate(self.plan.jobs) if job.dataset == label)
 
     async def _run_job(self, job: Job, stage: int, repairs: int = 0) -> None:
         if job.extraction:
@@ -266,9 +262,9 @@ class Pipeline:
             extraction.computes_in, note = await self.executor.run(recheck)
             self._note(extraction, note)
         capacity, is_network = await self._capacity(), extraction.backbone.is_network
-        least = _LEAST_IMAGES_ON_A_GPU if is_network and capacity.gpus else _LEAST_IMAGES
+        least = LEAST_IMAGES_ON_A_GPU if is_network and capacity.gpus else LEAST_IMAGES
         cut = shards(len(extraction.missing), extraction.seconds_per_image, capacity.slots(is_network), least)
-        await _gather(map(extract, cut))
+        await gather(map(extract, cut))
 
     @asynccontextmanager
     async def _shared(self, feature_set: FeatureSet) -> AsyncIterator[Handle]:
@@ -320,7 +316,7 @@ class Pipeline:
             if feature_set:
                 of_stage = spread(of_stage, capacity, self._seconds_beside(feature_set, of_stage, capacity))
             run = partial(run_or_bisect, self.executor, shared, of_stage, finish)
-            await _gather(map(run, batches(stage, of_stage, capacity.slots(False))))
+            await gather(map(run, batches(stage, of_stage, capacity.slots(False))))
 
     def _seconds_beside(self, feature_set: FeatureSet, costs: dict[str, Cost], capacity: Capacity) -> float:
         """Estimate the work that can run beside this set's: that of the other sets that share the memory with it."""
@@ -336,76 +332,10 @@ def assemble(features: Features, design: Design, with_pool: bool, is_whole: bool
         return Evaluation(design, rows, with_pool=with_pool)
 
 
-def shards(images: int, seconds_per_image: float, slots: int, least: int = _LEAST_IMAGES) -> Iterator[Any]:
-    """Cut row numbers into shards, which shrink toward the end so that the workers finish together."""
-    start = 0
-    while start < images:
-        share = max(least, (images - start) / (2 * slots))
-        size = int(np.clip(min(_SECONDS_PER_SHARD / seconds_per_image, share), _LEAST_IMAGES, _MOST_IMAGES))
-        yield np.arange(start, min(start + size, images))
-        start += size
-
-
-def batches(work: Sequence[Work], costs: dict[str, Cost], slots: int) -> Iterator[list[Work]]:
-    """Give long work a task of its own, and join short work of one kind into tasks that are worth starting."""
-    target = min(_SECONDS_PER_BATCH, sum(cost.seconds for cost in costs.values()) / (4 * slots))
-    for _, of_kind in groupby(work, lambda each: each.shelf):
-        batch, total = [], 0.0
-        for each in of_kind:
-            if costs[each.key].seconds >= target or costs[each.key].cores > 1:
-                yield [each]
-                continue
-            batch.append(each)
-            if (total := total + costs[each.key].seconds) >= target:
-                yield batch
-                batch, total = [], 0.0
-        if batch:
-            yield batch
-
-
-def task_for(batch: list[Work], shared: Handle | None, costs: dict[str, Cost]) -> Task:
-    first, memory = costs[batch[0].key], max(costs[work.key].memory for work in batch)
-    if first.blocks and first.cores > 1:
-        memory = first.blocks.kept_memory
-    # Joined batches are all about as long, and in the order given they finish one curve after another.
-    seconds = 0 if batch[1:] else first.seconds
-    task = Task(batch[0].name, run_batch, (shared, batch), 0, seconds, memory, gpu_memory=first.gpu_memory)
-    return replace(task, can_spread=bool(first.blocks and shared and not batch[1:]), workers=first.cores)
-
-
-async def run_or_bisect(
-    executor: Executor,
-    shared: Handle | None,
-    costs: dict[str, Cost],
-    finish: Callable[[dict[str, Outcome]], None],
-    batch: list[Work],
-) -> None:
-    """Run a batch, and halve it if its worker dies, so that one piece of work cannot take the others with it."""
-    task = task_for(batch, shared, costs)
-    try:
-        finish(await executor.run(task))
-    except WorkerLost as error:
-        if not batch[1:]:
-            finish({batch[0].key: failed(error)})
-            return
-        halves = (batch[: len(batch) // 2], batch[len(batch) // 2 :])
-        await _gather(run_or_bisect(executor, shared, costs, finish, half) for half in halves)
-
-
 def _network_task(extraction: Extraction, body: Callable[..., Any], arguments: tuple[Any, ...], stage: int) -> Task:
     backbone = extraction.backbone
     task = Task(body.__name__, body, arguments, stage, memory=backbone.memory, wants_gpu=backbone.is_network)
     return replace(task, overlaps=body is bodies.extract)
-
-
-async def _gather(calls: Iterable[Coroutine[Any, Any, Any]]) -> None:
-    """Run the calls together. The first error cancels the others, and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for call in calls:
-                group.create_task(call)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
 def _duration(seconds: float) -> str:

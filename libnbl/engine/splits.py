@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.cache.shelf import Damaged, Shelf
-from libnbl.datasets.dataset import release_memory, repeated
+from libnbl.datasets.dataset import repeated
 from libnbl.engine.dataset import PreparedDataset
 from libnbl.errors import InputError
+from libnbl.machine import release_memory
 from libnbl.results.folder import OutputFolder
 
 SPLITS = "splits.parquet"

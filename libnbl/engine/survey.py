@@ -13,10 +13,11 @@ from libnbl.config.keys import DatasetSpec
 from libnbl.copies.feature_rows import near_copies
 from libnbl.curves.targets import TARGETS
 from libnbl.datasets import Dataset
-from libnbl.datasets.dataset import map_rows, release_memory
+from libnbl.datasets.dataset import map_rows
 from libnbl.datasets.images import SAMPLE_SIZE, ImageOptions, Rendering, aspect_ratio, find_rendering
 from libnbl.errors import InputError
 from libnbl.hashing import digest_values
+from libnbl.machine import release_memory
 
 # Above 3:2, the shape of ordinary photographs. A centre crop would show little more than half of such an image.
 _LONG = 1.6

@@ -13,7 +13,7 @@ from libnbl.config.keys import Simulation
 from libnbl.config.study import Study
 from libnbl.curves.fitting import Outcome
 from libnbl.engine.fits import fit_cost
-from libnbl.engine.plan import check_fit_count
+from libnbl.engine.planning import check_fit_count
 from libnbl.engine.work import Cost, Work
 from libnbl.hashing import digest_values
 from libnbl.heads.head import Head

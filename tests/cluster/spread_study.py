@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from libnbl.cli import main
-from libnbl.engine import final_fit, fits, pipeline
-from libnbl.engine.work import run_batch
+from libnbl.engine import batching, final_fit, fits, pipeline
+from libnbl.engine.running import run_batch
 
 FOLDER = Path(sys.argv[1])
 
@@ -53,5 +53,5 @@ def spread_all(costs, capacity, _):
 
 
 final_fit.fit_cost = fits.fit_cost = costly
-pipeline.run_batch, pipeline.spread = watched, spread_all
+batching.run_batch, pipeline.spread = watched, spread_all
 sys.exit(main(sys.argv[2:]))

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 from libnbl.blocks.team import Call, Cut, Team, added
 from libnbl.engine.executor import Allocation, WorkerLost
 from libnbl.engine.on_ray import settings as ray_settings
-from libnbl.engine.work import local_worker
+from libnbl.engine.running import local_worker
 from libnbl.errors import first_line
 
 _SECONDS_FOR_LATECOMERS = 3.0
