@@ -114,7 +114,7 @@ def run(
     (['nb', 'lr', 'lr-cv', 'auto'], [])
     """
     display = Display(quiet=not progress)
-    with _as_guest(verbose):
+    with _restoring_globals(verbose):
         loaded = _load(study, dataset, backbone, set)
         placement = resolve_placement(loaded.name, out, cache, address, tracking_uri, gpus, memory)
         plan = _plan(study, loaded, placement, display, download=True, write=True)
@@ -180,7 +180,7 @@ def plan(
     >>> libnbl.plan(dataset="digits", backbone="pixels", out="runs/new").has_work
     True
     """
-    with _as_guest(verbose):
+    with _restoring_globals(verbose):
         loaded = _load(study, dataset, backbone, set)
         placement = resolve_placement(loaded.name, out, cache, address, tracking_uri, gpus, memory)
         return _plan(study, loaded, placement, Display(quiet=not progress), download=download, write=False)
@@ -260,7 +260,7 @@ def suggest(
     if not isinstance(count, Integral) or count < 1:
         raise InputError(f"--count must be a whole number from 1 up, not {count!r}")
     display = Display(quiet=not progress)
-    with _as_guest(False), TemporaryDirectory() as scratch, display.bars():
+    with _restoring_globals(verbose=False), TemporaryDirectory() as scratch, display.bars():
         table = expand_home(os.fspath(output or Path(scratch, "unsaved.csv"))).absolute()
         collection = _collection(_study_to_label(dataset, backbone, set), table, classes, cache, display)
         return add_suggestions(collection, int(count), display, is_saved=bool(output))
@@ -288,9 +288,7 @@ def labelling_session(
 
 
 def _study_to_label(dataset: Any, backbone: Any, settings: Any) -> Study:
-    return load_study(
-        None, [dataset], [backbone] if backbone else [], [settings] if type(settings) is str else settings
-    )
+    return _load(None, [dataset], [backbone] if backbone else [], settings)
 
 
 def _collection(
@@ -339,6 +337,7 @@ def _plan(
     download: bool,
     write: bool,
 ) -> Plan:
+    """Make the plan, and refuse a default output folder that holds another study, or too small a `--memory`."""
     if placement.tracking_uri:
         check_tracking_uri(placement.tracking_uri)
     with scanning_on_cluster(placement.address):
@@ -354,6 +353,7 @@ def _plan(
 
 
 def _sources(source: Study | PathLike | None, plan: Plan) -> list[Source]:
+    """List the study's datasets and its file, by which an output folder tells one study from another."""
     digests = {
         label: [*data.rows["id"].take(pc.sort_indices(data.rows["id"])[:1000]).to_pylist(), data.design.digest]
         for label, data in plan.datasets.items()
@@ -389,7 +389,7 @@ def _track(
 
 
 @contextmanager
-def _as_guest(verbose: bool) -> Iterator[None]:
+def _restoring_globals(verbose: bool) -> Iterator[None]:
     """Print the log if asked, and then put back the logger and the random state, which some imports draw from."""
     state = random.getstate()
     logger, handler = logging.getLogger("libnbl"), logging.StreamHandler()

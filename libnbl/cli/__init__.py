@@ -18,12 +18,11 @@ from cyclopts import App, CycloptsError, Parameter
 import libnbl
 from libnbl.cli import labels
 from libnbl.cli.export import export
+from libnbl.cli.parameters import Flag, Repeated
 from libnbl.engine.on_ray.settings import OWNS_PROCESS, restore_home
 from libnbl.errors import InputError, printable, some, without_secrets
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
-_Repeated = Annotated[Sequence[str], Parameter(negative=(), show_default=False, json_list=False)]
-_Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
 _StudyName = Annotated[str | None, Parameter(help="A TOML file, or one of demo, survey, paper and simulation.")]
 
 app = App(name="nbl", help="Linear-probe learning curves: which backbone, which classifier, how many labels.")
@@ -32,11 +31,11 @@ app = App(name="nbl", help="Linear-probe learning curves: which backbone, which 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    dataset: _Repeated = ()
+    dataset: Repeated = ()
     """Replaces the study's datasets: a name, a folder, parquet:PATH or features:PATH. Repeatable."""
-    backbone: _Repeated = ()
+    backbone: Repeated = ()
     """Replaces the study's backbones: one of the paper's, timm:NAME or pixels. Repeatable."""
-    set: _Repeated = ()
+    set: Repeated = ()
     """KEY=VALUE, changing one key of the study, as in seeds=10 or sizes=[20,100]. Repeatable."""
     out: Path | None = None
     """The output folder, or an s3:// URI; by default runs/NAME."""
@@ -50,7 +49,7 @@ class Options:
     """How many GPUs to use, which an autoscaling cluster then starts; by default all that are there."""
     memory: str | None = None
     """The most that a run on this machine may use, all its processes together, such as 3G; by default what is free."""
-    verbose: _Flag = False
+    verbose: Flag = False
     """Print the log, which has the traceback of each failed fit."""
 
 
@@ -58,7 +57,7 @@ _NO_OPTIONS = Options()
 
 
 @app.command
-def run(study: _StudyName = None, /, *, options: Options = _NO_OPTIONS, upload_images: _Flag = False) -> int:
+def run(study: _StudyName = None, /, *, options: Options = _NO_OPTIONS, upload_images: Flag = False) -> int:
     """Run a study, or whatever is left of it.
 
     Parameters
@@ -116,8 +115,8 @@ def predict(
     head: str | None = None,
     top: int | None = None,
     accuracy: float | None = None,
-    overwrite: _Flag = False,
-    trust_code: _Flag = False,
+    overwrite: Flag = False,
+    trust_code: Flag = False,
 ) -> int:
     """Label an image, a folder of images or a feature table with a study's chosen head.
 

@@ -1,14 +1,10 @@
 """`nbl export`."""
 
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 import libnbl
+from libnbl.cli.parameters import Flag
 from libnbl.errors import printable
-
-_Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
 
 
 def export(
@@ -19,8 +15,8 @@ def export(
     dataset: str | None = None,
     backbone: str | None = None,
     head: str | None = None,
-    overwrite: _Flag = False,
-    trust_code: _Flag = False,
+    overwrite: Flag = False,
+    trust_code: Flag = False,
 ) -> int:
     """Write a study's chosen backbone and head as one ONNX file, which needs only onnxruntime.
 

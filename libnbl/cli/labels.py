@@ -1,15 +1,10 @@
 """`nbl suggest` and `nbl label`."""
 
 import csv
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 import libnbl
-
-_Repeated = Annotated[Sequence[str], Parameter(negative=(), show_default=False, json_list=False)]
+from libnbl.cli.parameters import Repeated
 
 
 def suggest(
@@ -19,7 +14,7 @@ def suggest(
     backbone: str | None = None,
     count: int = 50,
     classes: str | None = None,
-    set: _Repeated = (),
+    set: Repeated = (),
     cache: str | None = None,
 ) -> int:
     """Write the images to label next to a table, to be filled in.
@@ -53,7 +48,7 @@ def label(
     labels: Path | None = None,
     port: int | None = None,
     backbone: str | None = None,
-    set: _Repeated = (),
+    set: Repeated = (),
     cache: str | None = None,
 ) -> int:
     """Serve a page for labelling images, on loopback.
