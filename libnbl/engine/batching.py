@@ -13,9 +13,11 @@ from libnbl.engine.executor import Executor, Handle, Task, WorkerLost
 from libnbl.engine.running import run_batch
 from libnbl.engine.work import Cost, Work
 
-# The most that a kill can lose, against the cost of a task and its file.
+# A longer task loses more when it is killed, and a shorter one spends more of its time on starting and on its file.
 _SECONDS_PER_SHARD = 15.0
 _SECONDS_PER_BATCH = 2.0
+# How often a damaged file is computed again before the run gives up.
+MOST_REPAIRS = 2
 LEAST_IMAGES, LEAST_IMAGES_ON_A_GPU, _MOST_IMAGES = 16, 256, 4096
 
 
@@ -47,6 +49,7 @@ def batches(work: Sequence[Work], costs: dict[str, Cost], slots: int) -> Iterato
 
 
 def task_for(batch: list[Work], shared: Handle | None, costs: dict[str, Cost]) -> Task:
+    """Describe the task that runs a batch on the `shared` features. Only work that is alone in it can be spread."""
     first, memory = costs[batch[0].key], max(costs[work.key].memory for work in batch)
     if first.blocks and first.cores > 1:
         memory = first.blocks.kept_memory
