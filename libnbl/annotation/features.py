@@ -100,8 +100,7 @@ class Extractor:
         spec = study.backbones[0].model_copy(update={"preprocessing": name})
         if (backbone := resolve_backbone(spec, name)).needs_download:
             progress.say(f"Downloading the weights of {spec.label}")
-            backbone.fetched()
-            backbone = resolve_backbone(spec, name)
+            backbone = backbone.fetched()
         backbone.check()
         if not (cache := collection.cache):
             labelling_cache().mkdir(0o700, parents=True, exist_ok=True)

@@ -28,6 +28,7 @@ from libnbl.machine import release_memory
 from libnbl.results.folder import OutputFolder
 from libnbl.results.record import DroppedBackbone
 
+# Estimates assume this many features until some are stored.
 USUAL_WIDTH = 1024
 
 
@@ -38,7 +39,7 @@ class Job:
     dataset: str
     extraction: Extraction | None
     agendas: list[tuple[FeatureSet, Agenda]] = field(default_factory=list)
-    # For each of the backbone's outputs.
+    # There is one entry for each of the backbone's outputs.
     class_vectors: Sequence[ClassVectors | None] = (None,)
 
     @property
@@ -120,7 +121,7 @@ class Plan:
     @property
     def table(self) -> pa.Table:
         rows = []
-        for job in filter(self._chance, self.jobs):
+        for job in filter(self._expected_share, self.jobs):
             for feature_set, agenda in job.agendas:
                 images = feature_set.data.count_distinct() if job.extraction else 0
                 fits, left = (
@@ -134,16 +135,16 @@ class Plan:
         """Estimate the time that the rest will take, with this many tasks of each kind at once."""
         extracting, working = 0.0, sum(work.cost(None, 0).seconds for work in self.general.to_run())
         for job in self.jobs:
-            chance = self._chance(job)
-            extracting += chance * job.images_left * job.extraction.seconds_per_image if job.extraction else 0
+            share = self._expected_share(job)
+            extracting += share * job.images_left * job.extraction.seconds_per_image if job.extraction else 0
             for feature_set, agenda in job.agendas:
                 if left := agenda.to_run():
                     width = feature_set.features.width or USUAL_WIDTH
-                    working += chance * sum(work.cost(feature_set.data.design, width).seconds for work in left)
+                    working += share * sum(work.cost(feature_set.data.design, width).seconds for work in left)
         searching = sum(search.seconds_left(workers) for search in self.copy_searches.values())
         return searching + extracting / extractors + working / workers
 
-    def _chance(self, job: Job) -> float:
+    def _expected_share(self, job: Job) -> float:
         """Give the share of a job that is likely to be run. It is 0 only if a shortlist has dropped its backbone."""
         shortlist = self.shortlists.get(job.dataset)
         return shortlist.expected_share(job.extraction.spec.label) if shortlist and job.extraction else 1.0
@@ -154,7 +155,7 @@ class Plan:
         with naming_dataset(dataset):
             shortlist.read_cache(data, self.metrics[dataset][0])
         if shortlist.is_decided:
-            self.jobs = [job for job in self.jobs if job.dataset != dataset or self._chance(job)]
+            self.jobs = [job for job in self.jobs if job.dataset != dataset or self._expected_share(job)]
             for label in shortlist.remaining:
                 shortlist.extractions[label].read_cache(data)
 
@@ -213,6 +214,7 @@ class Plan:
 
 @contextmanager
 def naming_dataset(dataset: str) -> Iterator[None]:
+    """Put the dataset's label before the message of any `InputError` in this block."""
     try:
         yield
     except InputError as error:

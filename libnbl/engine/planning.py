@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 
 from libnbl.backbones import Backbone, resolve_backbone
-from libnbl.backbones.backbone import PreprocessingName
 from libnbl.config.placement import Placement
 from libnbl.config.study import Study
 from libnbl.datasets import holds_images, missing_downloads
@@ -54,26 +53,9 @@ def make_plan(
     _check_size(plan, backbones)
     _get_weights(plan, backbones, progress, download)
 
-    plan.jobs = [Job(label, None) for label, data in plan.datasets.items() if not holds_images(data.spec.name)]
-    # By backbone, so that a worker finishes with one network before it loads the next.
-    for spec in (spec for spec in study.backbones if spec.label not in plan.missing):
-        resolved: dict[PreprocessingName, Backbone] = {}  # Resolving may build the user's network.
-        for label, data in plan.datasets.items():
-            if holds_images(data.spec.name):
-                name = data.survey.settled(spec.preprocessing or study.preprocessing)
-                settled = spec.model_copy(update={"preprocessing": name})
-                if name not in resolved:
-                    resolved[name] = resolve_backbone(settled, name)
-                build = partial(Extraction, data, settled, name, resolved[name], study.precision)
-                plan.jobs.append(Job(label, reusing(build, plan.cache, labelling_cache())))
+    _add_jobs(plan, backbones)
     _read_class_names(plan, progress)
-    for label in plan.datasets:
-        rivals = {
-            job.extraction.spec.label: job.extraction for job in plan.jobs if job.extraction and job.dataset == label
-        }
-        if study.shortlist and study.shortlist < len(rivals) and plan.datasets[label].design.sizes:
-            plan.shortlists[label] = Shortlist(rivals, study.shortlist, plan.cache)
-            plan.read_shortlist(label)
+    _start_shortlists(plan)
     for job in plan.jobs:
         plan.list_work(job)
     plan.general = Agenda(work for kind in kinds for work in kind.for_study(study, plan.cache))
@@ -81,10 +63,11 @@ def make_plan(
 
 
 def _survey_datasets(plan: Plan, opened: dict[str, Dataset], progress: Progress, download: bool) -> None:
+    """Survey and split each dataset. Those that are not `opened` yet are downloaded, or only listed."""
     renderings: dict[str, Rendering] = {}
     with suppress(InputError):
         renderings = {label: data.rendering for label, data in Record.read(plan.folder.path).datasets.items()}
-    # A dataset that has moved has a new label.
+    # A dataset that has moved has a new label, so a lone one keeps the rendering of the last run's lone one.
     of_moved = next(iter(renderings.values())) if len(renderings) == len(plan.study.datasets) == 1 else None
     for spec in plan.study.datasets:
         if downloads := missing_downloads(spec.name):
@@ -103,6 +86,37 @@ def _survey_datasets(plan: Plan, opened: dict[str, Dataset], progress: Progress,
         if is_split and (search := CopySearch.of(spec, surveyed, plan.cache, with_pool=plan.study.uses_pool)):
             plan.copy_searches[spec.label] = search
         plan.prepare_dataset(spec.label, surveyed)
+
+
+def _add_jobs(plan: Plan, backbones: dict[str, Backbone]) -> None:
+    """Add a job for each table of features, and for each backbone on each dataset of images."""
+    study = plan.study
+    plan.jobs = [Job(label, None) for label, data in plan.datasets.items() if not holds_images(data.spec.name)]
+    # The jobs are ordered by backbone, so that a worker finishes with one network before it loads the next.
+    for spec in (spec for spec in study.backbones if spec.label not in plan.missing):
+        asked = spec.preprocessing or study.preprocessing
+        # Resolving may build the user's network, so it is done again only for another preprocessing.
+        resolved: dict[str, Backbone] = {"native" if asked == "auto" else asked: backbones[spec.label]}
+        for label, data in plan.datasets.items():
+            if holds_images(data.spec.name):
+                name = data.survey.settled(asked)
+                settled = spec.model_copy(update={"preprocessing": name})
+                if name not in resolved:
+                    resolved[name] = resolve_backbone(settled, name)
+                build = partial(Extraction, data, settled, name, resolved[name], study.precision)
+                plan.jobs.append(Job(label, reusing(build, plan.cache, labelling_cache())))
+
+
+def _start_shortlists(plan: Plan) -> None:
+    """Give a shortlist to each labelled dataset that has more backbones than the study wants to keep."""
+    study = plan.study
+    for label in plan.datasets:
+        rivals = {
+            job.extraction.spec.label: job.extraction for job in plan.jobs if job.extraction and job.dataset == label
+        }
+        if study.shortlist and study.shortlist < len(rivals) and plan.datasets[label].design.sizes:
+            plan.shortlists[label] = Shortlist(rivals, study.shortlist, plan.cache)
+            plan.read_shortlist(label)
 
 
 def _read_class_names(plan: Plan, progress: Progress) -> None:
@@ -140,6 +154,7 @@ def check_fit_count(fits: int) -> None:
 
 
 def _get_weights(plan: Plan, backbones: dict[str, Backbone], progress: Progress, download: bool) -> None:
+    """Check each backbone that has its weights. Download the others' and update `backbones`, or only list them."""
     for label, backbone in backbones.items():
         if label in plan.missing:
             continue
@@ -150,7 +165,7 @@ def _get_weights(plan: Plan, backbones: dict[str, Backbone], progress: Progress,
         else:
             progress.say(f"Downloading the weights of {label}")
             try:
-                backbone.fetched()
+                backbones[label] = backbone.fetched()
             except Unavailable as error:
                 plan.missing[label] = str(error)
                 progress.say(f"{label} is left out: {error}")
