@@ -5,6 +5,7 @@ import pickle
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -169,6 +170,17 @@ def test_a_precision_that_passed_only_in_torch_is_checked_again(project, tmp_pat
     assert extraction.recheck(shard, "bfloat16", True, Allocation())[0] != "bfloat16"
     assert extraction.recheck(shard, "bfloat16", False, Allocation())[0] == "bfloat16"
     extraction.unload()
+
+
+def test_a_converted_network_is_reused_only_in_a_precision_that_was_checked_on_it(project, tmp_path):
+    keys = {"datasets": [str(project / "photos")], "backbones": [network(project, "plain")]}
+    shard = libnbl.plan(libnbl.Study(**keys), out=tmp_path).jobs[0].extraction.sample()
+    checked, unchecked = (replace(shard, convert=False, computes_in=each) for each in ("float32", None))
+    devices = [
+        extraction.check_network(each, "float32", True, Allocation()).device for each in (shard, checked, unchecked)
+    ]
+    extraction.unload()
+    assert devices[0] == devices[1] != devices[2]
 
 
 def test_both_forms_of_an_int8_graph_are_alike_and_near_float(vit):

@@ -38,7 +38,8 @@ _loaded: dict[tuple[Backbone, FeatureStore, int, bool], Encoder] = {}
 class Shard:
     """Some of a dataset's rows, the backbone to pass them through, and a store for each of its outputs.
 
-    `convert` is as in `Backbone.load`. `computes_in` replaces a precision that has failed the check on OpenVINO.
+    `convert` is as in `Backbone.load`. `computes_in` is the precision that has passed the check on the converted
+    network, if that has been checked. It may differ from the precision under which the features are stored.
     """
 
     rows: pa.Table
@@ -221,7 +222,9 @@ def _encoder(shard: Shard, allocation: Allocation) -> Encoder:
     """Load the network, unless it is the one that this process loaded last."""
     store = shard.stores[0]
     key = (shard.backbone, store, allocation.gpus, shard.convert)
-    if not (encoder := _loaded.get((*key[:3], True)) or _loaded.get(key)):
+    # A converted network also serves the last few images, but only in a precision that was checked on it.
+    converted = _loaded.get((*key[:3], True)) if shard.computes_in else None
+    if not (encoder := converted or _loaded.get(key)):
         with _DEVICE:  # Loading changes torch's settings and random numbers for a while.
             if key not in _loaded:
                 unload()

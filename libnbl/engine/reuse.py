@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
+from libnbl.cache.features import FeatureStore
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.downloads import download_folder
 from libnbl.engine.sources import Extraction
@@ -29,7 +30,8 @@ def reusing(build: Callable[[Shelf], Extraction], cache: Shelf, other: Path) -> 
     if cache.read_only or not found.precision:
         return min(own, found, key=lambda extraction: extraction.images_left)
     ids = own.data.rows["pixels_id"].combine_chunks()
-    for source, target in zip(found.stores, own.stores, strict=True):
+    for source in found.stores:
+        target = FeatureStore(cache, source.key)
         for kind, wanted in ((found.precision, own.missing["pixels_id"].combine_chunks()), ("auto", ids)):
             for name, listing in source.shelf(kind).tables(["id"]):
                 if pc.any(pc.is_in(listing["id"], wanted)).as_py() and not target.shelf(kind).has(name):
