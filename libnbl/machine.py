@@ -9,6 +9,7 @@ import pyarrow as pa
 
 
 def usable_cores() -> int:
+    """Count the cores that this process is allowed to run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import platform
 
 import numpy as np
 import pytest
@@ -79,6 +80,13 @@ def test_a_tight_cap_takes_threads_and_a_loose_one_takes_ray(table, tmp_path, mo
 
 def fit(seconds):
     return Cost(seconds, blocks=BlockCost(0.01 * seconds, 1e6))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap can be trimmed")
+def test_freed_memory_does_not_count_against_the_cap():
+    before, pieces = memory.held_now(), [bytearray(50_000) for _ in range(4000)]
+    pieces = pieces[399::400]  # These few keep the heap from shrinking by itself.
+    assert memory.held_now() - before < 50_000_000
 
 
 def test_a_fit_is_spread_only_if_cores_would_wait_for_it():

@@ -19,6 +19,7 @@ from libnbl.cache.versions import FORMAT_VERSION
 from libnbl.errors import InputError, RunError, without_secrets
 from libnbl.files import FORMAT_KEY, replacing
 from libnbl.locations import Location, s3_system
+from libnbl.machine import scratch_folder
 
 _CONCURRENT_READS = 16
 # In a single page, features lie side by side, so that one row can be read without the others.
@@ -109,7 +110,7 @@ class Shelf:
         path = f"{self}/{name}{suffix}"
         try:
             if is_remote(self.root):
-                with TemporaryFile() as file:
+                with TemporaryFile(dir=scratch_folder()) as file:
                     write(file)
                     file.seek(0)
                     with self._system.open_output_stream(path) as upload:

@@ -17,6 +17,7 @@ from libnbl.arrays import Array, Floats, Integers
 from libnbl.datasets.columns import as_float32
 from libnbl.datasets.matrix import InMemory, Matrix, block_rows, in_blocks, is_small
 from libnbl.errors import InputError
+from libnbl.machine import scratch_folder
 
 # NumPy lacks this type, which is the upper half of a float32.
 BFLOAT16 = np.dtype([("upper_half", "<u2")])
@@ -139,7 +140,7 @@ def from_columns(pieces: Iterable[Floats], shape: tuple[int, int]) -> Matrix:
     """Make a matrix of float32 values that come column by column. A large one is kept in a nameless temporary file."""
     if is_small(shape) or not shape[1]:
         return InMemory(np.concatenate([np.empty(0, np.float32), *pieces], axis=None).reshape(shape[::-1]).T.copy())
-    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
     weakref.finalize(matrix := ColumnMajor(lambda: nullcontext(reader), shape), file.close)
     file.writelines(piece.data for piece in pieces)
     reader = pa.PythonFile(file, "r")

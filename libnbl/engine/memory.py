@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pyarrow as pa
+
+from libnbl.machine import release_memory
 
 # For what the driver starts beside the work, such as tracking, and for the allocator's slack.
 _RESERVE, _USABLE_SHARE = 250_000_000, 0.9
@@ -18,8 +19,7 @@ _CGROUPS = (
 
 def held_now() -> int:
     """Give the resident bytes of this process, after handing freed memory back to the system."""
-    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-        pool.release_unused()
+    release_memory()
     return psutil.Process().memory_info().rss
 
 

@@ -24,6 +24,7 @@ from libnbl.decoding import decoded_batches
 from libnbl.errors import InputError, some
 from libnbl.files import expand_home
 from libnbl.locations import Location, locate
+from libnbl.machine import usable_cores
 from libnbl.results.columns import Columns, columns_for
 from libnbl.results.output_file import output_file
 from libnbl.results.saved_head import SavedHead
@@ -235,7 +236,7 @@ class Probe:
             named,
             self._backbone.preprocessing,
             max(encoder.batch_size, _IMAGES_PER_BATCH),
-            os.cpu_count() or 1,
+            usable_cores(),
             self.unreadable,
             keep_small=encoder.enlarges,
             rendering=Rendering(**recipe.get("rendering", {})),
