@@ -38,14 +38,14 @@ def full_location(name: str | os.PathLike[str] | S3Path, base: Path | None = Non
 
 
 def safe_name(kind: str, *names: str) -> str:
-    """Safe on any file system; the digest keeps apart names that reduce to the same letters."""
+    """Make a name that is safe on any file system. Its digest keeps apart names that reduce to the same letters."""
     words = [re.sub(r"[^a-z0-9]+", "-", name.lower())[-40:].strip("-") for name in names]
     return "-".join([kind, *filter(None, words), digest_values(names)[:6]])
 
 
 @contextmanager
 def replacing(path: Location) -> Iterator[Path]:
-    """Yields a temporary path, which takes `path`'s place once it is whole and on disk."""
+    """Yield a temporary path, which takes `path`'s place once it is whole and on disk."""
     if isinstance(path, S3Path):
         with path.replacing() as partial:
             yield partial

@@ -1,4 +1,4 @@
-"""Who computes on the blocks: the interface of a team, and the worker that is a team of one."""
+"""A team computes sums over blocks of rows. This has its interface, and the worker that is a team of one."""
 
 import itertools
 import math

@@ -141,7 +141,7 @@ class Design:
 
     @cached_property
     def trial_digests(self) -> dict[tuple[int, int], str]:
-        """By size and seed, a name for the rows fitted on and, under cross-validation, the rows held out."""
+        """A digest for each size and seed, of the rows fitted on and, under cross-validation, those held out."""
         return {
             (m, seed): "".join(
                 self.digest_of(rows) for trial in self.trials(m, seed) for rows in trial[: 1 + self.is_cross_validated]

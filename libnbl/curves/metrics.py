@@ -43,7 +43,7 @@ def sequence_error(correct: Flags, lengths: Integers) -> float:
 
 
 def rank_statistics(scores: Floats, truth: Integers) -> dict[str, Array]:
-    """For each row: its scores, and how many classes are ahead of its true one. Ties go to the lower class."""
+    """Give each row's scores, and how many classes are ahead of its true one. Ties go to the lower class."""
     if scores.shape[1] <= 5:
         return {"scores": scores}
     mine = scores[np.arange(len(truth)), truth][:, None]
@@ -52,7 +52,7 @@ def rank_statistics(scores: Floats, truth: Integers) -> dict[str, Array]:
 
 
 def probability_statistics(scores: Floats, truth: Integers) -> dict[str, Array]:
-    """For each row: its probabilities, which take the place of its scores, and those of its true and top classes."""
+    """Give each row's probabilities, which replace its scores, and those of its true and top classes."""
     probabilities = softmax(scores, axis=1)
     if not np.isfinite(probabilities).all():
         raise FloatingPointError("the probabilities are not finite")

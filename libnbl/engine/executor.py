@@ -115,9 +115,8 @@ class Capacity:
         # and within a node's reach, because a task that fits nowhere waits for ever.
         memory = min((task.memory // _MEMORY_STEP + 1) * _MEMORY_STEP, self.node_memory)
         if task.wants_gpu and self.gpus:
-            return Allocation(
-                0, task.workers, memory
-            )  # It reserves no cores, and the executor says how many it may use.
+            # It reserves no cores, and the executor says how many it may use.
+            return Allocation(0, task.workers, memory)
         if task.workers > 1:
             return Allocation(task.workers, 0, min(task.memory, task.workers * self.memory_per_cpu))
         # Where memory allows fewer tasks than cores, each takes the cores that would idle.
@@ -125,7 +124,7 @@ class Capacity:
         return Allocation(max(1, self.node_cpus // at_once), 0, memory)
 
     def can_hold(self, allocation: Allocation) -> bool:
-        """With no workers at all, a task keeps waiting for one to join."""
+        """Tell whether the workers could give this much. With no workers at all, a task may wait for one to join."""
         fits = allocation.cpus <= self.cpus and allocation.memory <= self.node_memory
         return fits or not self.cpus
 

@@ -13,7 +13,9 @@ from libnbl.heads.names import ClassVectors
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """`label` names the backbone in the results. `provenance` has what `study.json` says of the extraction, and
+    """The features that one output of one backbone gives a dataset, or those that the user brought.
+
+    `label` names the backbone in the results. `provenance` has what `study.json` says of the extraction, and
     `recipe` what a saved head needs to compute the same features again. Ready features have neither.
     `class_vectors` has the vector of each class's name, if the backbone has a text tower and the study a use for it.
     """

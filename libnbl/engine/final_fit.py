@@ -25,7 +25,9 @@ _VERSION = 5
 
 @dataclass(frozen=True)
 class FinalFit(Work):
-    """The outcome has the head's `weights`, its held-out `rows`, JSON `about` it, and any `bias` in the labels.
+    """One head, fitted on every label and cross-validated.
+
+    The outcome has the head's `weights`, its held-out `rows`, JSON `about` it, and any `bias` in the labels.
 
     If the head cannot be stored as plain numbers, `unsavable` says why, in place of the weights.
     """

@@ -24,15 +24,17 @@ _CHECKED_IMAGES = 32
 # Until a network has been timed: a ResNet-50 takes 40 ms at 224 pixels, and its weights are 100 MB.
 _SECONDS_PER_WEIGHT_BYTE, _SECONDS_TO_DECODE = 4e-10, 5e-4
 
-# A label, the features, their entries in `study.json`, and the recipe for a saved head.
+# One output of a backbone has a label, the features, their entries in `study.json`, and the recipe for a saved head.
 Output = tuple[str, Features, dict[str, Any], dict[str, Any] | None]
 
 
 class Extraction:
-    """One backbone over one dataset. Until `is_settled`, `precision` is only the one that the cache has most of.
+    """The run of one backbone over one dataset's images, and how much of it is cached.
 
-    A study that asks for int8 `awaits_trial` until there is a verdict, and has no features so far. `notes` tells the
-    user how the network is run, where that needs saying.
+    `precision` names the stored features. Until `is_settled`, it is only the one that the cache has most of.
+    `computes_in` is the precision that has passed the check on the converted network, once that has been checked.
+    If the study asks for int8, `awaits_trial` is set until there is a verdict, and no features count as cached.
+    `notes` tells the user how the network is run, where that needs saying.
     """
 
     def __init__(

@@ -46,7 +46,10 @@ class Survey:
 
 
 def survey(source: Dataset, options: DatasetSpec, earlier: Rendering | None) -> Survey:
-    """`earlier` is the rendering of this dataset's last run, which is kept while it still serves."""
+    """Look at a sample of the images, or search a table of features for near copies.
+
+    `earlier` is the rendering of this dataset's last run, which is kept while it still serves.
+    """
     release_memory()
     if not (read_images := source.read_images):
         if given := [key for key in ImageOptions.model_fields if getattr(options, key) is not None]:

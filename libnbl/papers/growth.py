@@ -24,7 +24,7 @@ class Growth:
 
 
 def growths(simulation: pa.Table) -> dict[int, dict[str, Growth]]:
-    """By class count and head."""
+    """Estimate how the labels needed grow with the dimension, for each class count and head."""
     found: dict[tuple[int, str], dict[int, list[int | None]]] = defaultdict(lambda: defaultdict(list))
     for row in simulation.filter(simulation["failure"].is_null()).to_pylist():
         found[row["classes"], row["head"]][row["dimension"]].append(row["m_converged"])
@@ -45,7 +45,7 @@ def _geometric_mean(logs: Floats) -> Estimate:
 
 
 def _slope(logs: dict[int, Floats]) -> Estimate | None:
-    """Least squares; every search has a sample of its own, so the points are independent."""
+    """Fit the slope by least squares. Every search has a sample of its own, so the points are independent."""
     if len(logs) < 2 or sum(map(len, logs.values())) < 3:
         return None
     x = np.concatenate([np.full(len(values), np.log(n)) for n, values in logs.items()])

@@ -34,7 +34,7 @@ class Regimes:
 
 
 def compare(nb: Curve, lr: Curve) -> Regimes | None:
-    """None with too few sizes or seeds to tell."""
+    """Compare the two heads' curves, or return None if there are too few sizes or seeds to tell."""
     sizes = sorted(nb.keys() & lr.keys())
     if len(sizes) < LEAST_SIZES or len(nb[sizes[0]].by_seed) < LEAST_SEEDS:
         return None
@@ -77,6 +77,6 @@ def _near_from(curve: Curve, sizes: list[int]) -> float:
 
 
 def _crossing(sizes: list[int], values: Floats, place: int) -> float:
-    """Where `values` reaches zero between this place and the next, interpolating in log m."""
+    """Find the size at which `values` reaches zero between this place and the next, interpolating in log m."""
     share = values[place] / (values[place] - values[place + 1])
     return float(sizes[place] * (sizes[place + 1] / sizes[place]) ** share)

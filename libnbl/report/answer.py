@@ -21,7 +21,7 @@ from libnbl.results.results import Results
 
 
 class _Words(NamedTuple):
-    """For one metric: what it means, the best constant answer, and what 100 of are counted in the headline."""
+    """The words for one metric: its meaning, the best constant answer, and the things that the headline counts."""
 
     meaning: str
     constant_answer: str

@@ -74,7 +74,7 @@ class Assessment:
 
     @cached_property
     def rankings(self) -> dict[int, dict[Candidate, RankEntry]]:
-        """At each size, the pairs of backbone and head from best to worst."""
+        """The pairs of backbone and head at each size, from best to worst."""
         return rankings_by_size(self.curves)
 
     @property

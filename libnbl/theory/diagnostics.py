@@ -18,7 +18,9 @@ _MOST_TRIPLES_KEPT = 200_000
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """With D(x) the naive Bayes log-likelihood of class k1 less that of k2, and n features:
+    """The quantities in the assumptions of Zheng et al. 2023, for n features.
+
+    Below, D(x) is the naive Bayes log-likelihood of class k1 less that of class k2.
 
     rho0: the least pooled variance, or the least class share if that is smaller.
     beta: the least |mean of D over class k| / n, over all k and k1 != k2.
@@ -36,7 +38,7 @@ class Diagnostics:
 
 
 def score_moments(scores: Floats) -> tuple[Floats, Floats]:
-    """Each column's mean, and the variance of each difference of two columns, from their covariance."""
+    """Give each column's mean, and the variance of each difference of two columns, from their covariance."""
     means = scores.mean(axis=0)
     centred = (scores - means) / np.sqrt(len(scores))
     spread = centred.T @ centred
@@ -48,9 +50,9 @@ def score_moments(scores: Floats) -> tuple[Floats, Floats]:
 
 
 def diagnose(features: Matrix, codes: Integers) -> Diagnostics | None:
-    """On min-max scaled features, in K^2 memory. Constant features, which no head uses, do not count.
+    """Compute the diagnostics on min-max scaled features. The memory grows with the square of the class count.
 
-    None if every feature is constant.
+    Constant features, which no head uses, do not count. The result is None if every feature is constant.
     """
     found = total(features, Range.of_columns)
     if not (width := np.count_nonzero(found.high > found.low)):

@@ -71,7 +71,7 @@ class FactorGraph:
         self.true_scores = self.chains.score(self.unary, self.transitions, self.labels)
 
     def summary(self, p: float = 2) -> Summary:
-        """With Lambda at the weights' own norm."""
+        """Gather what the margin bounds need, with Lambda set to the weights' own p-norm."""
         require(1 < p <= 2, "1 < p <= 2")
         q, lengths, K = p / (p - 1), self.chains.lengths, len(self.unary)
         powers = each_row(self.features, lambda rows: np.linalg.norm(rows, q, axis=1)).astype(np.float64) ** q + 1
@@ -82,7 +82,7 @@ class FactorGraph:
         return Summary(len(lengths), int(factors.max()), labellings.sum(), float(factors @ labellings), norm, r, p)
 
     def margins(self) -> Floats:
-        """f(x, y) - the best score of any other labelling, which has some token wrong."""
+        """Give each sample's margin: f(x, y) less the best score of any labelling that has some token wrong."""
         through = self.unary + sum(
             self.chains.best_scores(self.unary, self.transitions, backward=backward) for backward in (False, True)
         )
@@ -107,7 +107,10 @@ class FactorGraph:
         return np.asarray(np.minimum((np.arange(len(slack))[:, None] / lengths * slack).max(axis=0), 1))
 
     def _best_by_distance(self) -> Floats:
-        """(number of wrong tokens, samples). It takes the longest length times as long as Viterbi."""
+        """Give the best score of a labelling for each number of wrong tokens (rows) and each sample (columns).
+
+        This costs as many Viterbi passes as the longest sample has tokens.
+        """
 
         def with_token(incoming: Array, at: slice | Integers) -> Floats:
             one_more = np.concatenate([np.full_like(incoming[:1], -np.inf), incoming[:-1]])

@@ -35,7 +35,7 @@ _EPSILON = 0.01
 def head_bounds(
     head: LinearHead, X: Matrix, y: ArrayLike, lengths: ArrayLike | None = None, delta: float = DELTA
 ) -> list[Result]:
-    """For a head that was fitted on these independent rows, or sequences, and takes them as they are.
+    """Compute the bounds for a head that was fitted on these independent rows or sequences, with no step before it.
 
     Each bound holds with probability 1 - delta. A head that scales rows to unit length is not linear, and has none.
     """
@@ -63,7 +63,10 @@ def head_bounds(
 
 
 def _linear_map(head: LinearHead, features: Matrix) -> tuple[Floats, Floats] | None:
-    """On the raw features, since a scaler depends on the data. Taking out the classes' mean changes no margin."""
+    """Give the head's weights and intercepts on the raw features, or None if it is not linear in them.
+
+    The features must be raw because a scaler depends on the data. Taking out the classes' mean changes no margin.
+    """
     transform = head.input_transform()
     weights, intercepts = head.coef_.astype(np.float64), head.intercept_.astype(np.float64)
     if transform.normalise:
@@ -86,7 +89,7 @@ def _on_grid(value: float) -> float:
 
 
 def _margin_results(graph: FactorGraph, delta: float) -> Iterator[Result]:
-    """Only Lambda / rho matters, so the scorer is scaled to Lambda = 1 and rho alone is taken from the grid."""
+    """Yield the margin bounds. Only Lambda / rho matters, so Lambda is scaled to 1 and rho is taken from the grid."""
     margins = graph.margins()
     if not margins.any():
         return
@@ -114,7 +117,7 @@ def _logistic_risk(features: Matrix, codes: Integers, weights: Floats, intercept
 
 
 def _naive_bayes_results(head: NaiveBayes, features: Matrix, codes: Integers, delta: float) -> Iterator[Result]:
-    """On the features that vary, scaled to [0, 1]; G is taken at half of zeta."""
+    """Yield the results for naive Bayes on the features that vary, scaled to [0, 1]. G is taken at half of zeta."""
     inputs, binary = head.input_transform()(features), head.thresholds_ is not None
     found = total(inputs, Range.of_columns)
     ranges = found.high - found.low

@@ -1,4 +1,4 @@
-"""Li and Liu 2021: margin bounds for factor graphs; and those to compare them with.
+"""Li and Liu 2021: margin bounds for factor graphs, and other bounds to compare them with.
 
 Samples must be independent, and Lambda and the margin rho fixed before the data is seen.
 """
@@ -36,7 +36,7 @@ def log_covering_number(graph: Summary, epsilon: float) -> Result:
 def rademacher(graph: Summary) -> float:
     """Lemma 3: the least over t of 4 t + 12 / sqrt(m) x the integral of sqrt(log covering number) from t on.
 
-    By an upper sum, and up to the largest margin, 2 s Lambda r, where the paper stops at 1.
+    The integral is taken by an upper sum. It runs up to the largest margin, 2 s Lambda r, where the paper stops at 1.
     """
     radii = 2 * graph.s * graph.Lambda * graph.r * _RADII
     areas = np.sqrt(_log_covering(graph, radii[:-1])) * np.diff(radii)
@@ -51,7 +51,7 @@ def _margin_bound(name: str, graph: Summary, loss: float, complexity: float, del
 
 
 def lipschitz_constant(graph: Summary, rho: float, loss: Loss = "additive") -> float:
-    """mu."""
+    """Return mu, the Lipschitz constant of the margin loss."""
     require(rho > 0, "rho > 0")
     return (1 if loss == "additive" else graph.M) / rho
 

@@ -37,6 +37,6 @@ def require(holds: bool, condition: str) -> None:
 
 
 def surprise(delta: float, events: float = 1) -> float:
-    """ln(events / delta)."""
+    """Return ln(events / delta), the term that a union bound over this many events adds to a bound."""
     require(0 < delta < 1, f"0 < delta < 1, and delta is {delta}")
     return math.log(events / delta)
