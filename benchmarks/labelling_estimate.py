@@ -19,7 +19,7 @@ from libnbl.annotation.collection import Collection
 from libnbl.annotation.estimate import Standing, assess_labels
 from libnbl.annotation.features import Extractor
 from libnbl.annotation.session import BATCH_ROWS
-from libnbl.datasets.sheet import Entry
+from libnbl.datasets.picks import Entry
 from libnbl.engine.progress import Progress
 
 LEAST_COVERAGE = 0.85

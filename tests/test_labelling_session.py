@@ -226,3 +226,26 @@ def test_class_names_give_guesses_before_any_label(tmp_path):
     assert not labels_in(tmp_path / "labels.csv")
     settings = [word for word in shlex.split(session.collection.run_command) if "=" in word]
     assert load_study(None, [tmp_path], settings=settings).datasets[0].class_names == keys["class_names"]
+
+
+def test_a_folder_that_is_moved_during_a_sitting_is_not_made_again(photos):
+    with sitting(photos) as session:
+        batch = batch_of(session)
+        moved = photos.rename(photos.with_name("moved"))
+        with pytest.raises(InputError, match="is gone; move it back"):
+            label(session, batch[:2])
+        assert not photos.exists()
+        moved.rename(photos)
+        label(session, batch[:2])
+    assert len(labels_in(photos / "labels.csv")) == 2
+
+
+def test_the_page_states_no_error_once_many_random_picks_were_skipped(photos):
+    rows = [
+        {"path": file.name, "label": truth(file) * (n < 30), "picked": "random", "nbl_status": "skipped" * (n >= 30)}
+        for n, file in enumerate(sorted(photos.iterdir())[:45])
+    ]
+    write_rows(photos / "labels.csv", rows)
+    with sitting(photos) as session:
+        batch_of(session)
+        assert "15 of the 45 random picks" in wait_for(lambda: session.standing.withheld, "the cause", seconds=60)

@@ -203,3 +203,102 @@ def test_refusals(photos):
     suggest(photos, "next.csv")
     with pytest.raises(InputError, match="nbl label, or nbl suggest"):
         libnbl.plan(dataset="next.csv", backbone="pixels")
+
+
+def study_of(table, rows):
+    write_rows(table, rows)
+    return libnbl.run(dataset=table, backbone="pixels", set=QUICK | {"sizes": [20]}, progress=False)
+
+
+def test_random_picks_that_were_passed_over_count_against_the_error_and_the_accuracy(photos):
+    rows = [{"path": file.name, "label": truth(file), "picked": "random"} for file in sorted(photos.iterdir())]
+    empty = [row | {"label": ""} for row in rows]
+    not_reached = study_of(table := photos / "labels.csv", rows[:80] + empty[80:])
+    before, supported = not_reached.advice.datasets[0], not_reached.probe().head.about["acceptance"]["accuracies"][-1]
+
+    passed = study_of(table, empty[80:] + rows[:80])
+    assert passed.advice.datasets[0].value == before.value
+    assert passed.advice.datasets[0].high == pytest.approx((10 + 80 * before.high) / 90)
+    assert 0 < passed.probe().head.about["acceptance"]["accuracies"][-1] <= supported * 80 / 90 + 1e-9
+
+    skipped = [row | {"nbl_status": "labelled"} for row in rows[:60]] + [
+        row | {"nbl_status": "skipped"} for row in empty[60:]
+    ]
+    many = study_of(table, skipped)
+    assert "30 of the 90 random picks were skipped" in many.advice.datasets[0].withheld
+    assert many.probe().accepted_share(0.5) == 0
+
+
+@pytest.mark.parametrize("keys", [{}, {"extra_labels": "photos/labels.csv"}])
+def test_rows_that_are_added_to_a_batch_by_hand_are_not_scored(photos, keys):
+    suggest(photos, table := photos / "labels.csv")
+    rows = fill_in(table)
+    added = min({file.name for file in photos.glob("*.png")} - {row["path"] for row in rows})
+    write_rows(table, [*rows, own := {"path": added, "label": truth(added), "picked": ""}])
+    assert labelled(photos, **keys)[added] == (truth(added), "model")
+    write_rows(table, [own, *rows])  # The user's own table, which was continued.
+    assert labelled(photos, **keys)[added] == (truth(added), "random")
+
+
+@pytest.mark.parametrize(
+    ("gone", "namesake"), [("{}.png", "more/{}.png"), ("{}.png", "{}.jpg"), ("2023/05/{}.png", "2024/05/{}.png")]
+)
+def test_a_deleted_images_label_does_not_pass_to_its_namesake(gone, namesake):
+    paths = [pattern.format(number) for pattern in (gone, namesake) for number in range(4)]
+    for shade, path in enumerate(paths):
+        Path("photos", path).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 20 * shade).save(Path("photos", path))
+    given = {paths[0]: "a", paths[1]: "b", paths[6]: "a", paths[7]: "b"}
+    write_rows(Path("photos/own.csv"), [{"path": path, "label": label} for path, label in given.items()])
+    Path("photos", paths[0]).unlink()
+    assert set(labelled("photos/own.csv")) == set(given) - {paths[0]}
+
+
+def test_a_backup_does_not_undo_a_correction(photos):
+    suggest(photos, table := photos / "labels.csv")
+    write_rows(photos / "labels_old.csv", rows := fill_in(table))
+    assert len(labelled(photos)) == 12
+    write_rows(table, [rows[0] | {"label": "other"}, *rows[1:]])
+    with pytest.raises(InputError, match=r"is 'other' in .*labels\.csv and .* in labels_old\.csv"):
+        labelled(photos)
+    assert labelled(photos, extra_labels=str(table))[rows[0]["path"]][0] == "other"
+    write_rows(table, [rows[0] | {"label": "other", "nbl_status": "checked"}, *rows[1:]])
+    assert labelled(photos)[rows[0]["path"]][0] == "other"
+
+
+def test_a_subfolder_of_new_photos_is_no_class(photos):
+    suggest(photos, table := photos / "labels.csv")
+    listed = {row["path"] for row in fill_in(table)}
+    (photos / "new").mkdir()
+    for file in [file for file in sorted(photos.glob("*.png")) if file.name not in listed][:40]:
+        file.rename(photos / "new" / file.name)
+    assert set(labelled(photos)) == listed
+    (photos / "newer").mkdir()
+    min((photos / "new").iterdir()).rename(photos / "newer" / "1.png")
+    with pytest.raises(InputError, match="is one of the subfolders new, newer"):
+        labelled(photos)
+    (photos / "newer" / "1.png").unlink()
+    assert any(path.startswith("new/") for path in suggest(photos, table)["path"].to_pylist())
+
+
+def test_predictions_in_the_folder_are_no_labels(photos):
+    rows = [{"path": file.name, "label": "guess", "confidence": 0.5} for file in sorted(photos.iterdir())]
+    write_rows(photos / "predicted.csv", rows)
+    with pytest.raises(InputError, match=r"no labels but the predictions in predicted\.csv"):
+        labelled(photos)
+    suggest(photos, table := photos / "labels.csv")
+    fill_in(table)
+    assert {path: label for path, (label, _) in labelled(photos).items()} == labels_in(table)
+    assert len(labelled(photos / "predicted.csv")) == 90
+
+
+def test_a_table_is_not_continued_on_a_folder_of_another_name(photos, capsys):
+    suggest(photos, table := Path("next.csv"))
+    rows = fill_in(table)
+    photos.rename("pictures")
+    with pytest.raises(InputError, match=r"names photos/.* if it is now pictures/"):
+        suggest("pictures", table)
+    rows = [row | {"path": row["path"].replace("photos", "pictures")} for row in rows]
+    write_rows(table, [*rows[1:], rows[0] | {"label": "zer0"}])
+    assert main(["suggest", "--backbone", "pixels", "--dataset", "pictures", "--output", "next.csv"]) == 0
+    assert "rarest first: 'zer0' 1, " in capsys.readouterr().out

@@ -44,19 +44,23 @@ def rankings_by_size(curves: DatasetCurves) -> dict[int, dict[Candidate, RankEnt
     return rankings
 
 
-def error_of_choice(curves: DatasetCurves, m: int, final_ratio: float = 1.0, unscored_share: float = 0.0) -> Estimate:
+def error_of_choice(
+    curves: DatasetCurves, m: int, final_ratio: float = 1.0, unscored_share: float = 0.0, passed_over: float = 0.0
+) -> Estimate:
     """Estimate the error on new rows of the candidate that looks best at size m.
 
     Its measured error is too low, since it was chosen on the same rows, so the selection bias is added. The saved head
     has `final_ratio` times the labels of a scored fit, so the interval reaches down by what those may gain.
     `unscored_share` of the rows are in classes that could not be held out. As in Good and Turing's estimate, about as
-    many new rows are of classes that have no label at all, so that share counts as mistakes.
+    many new rows are of classes that have no label at all, so that share counts as mistakes. Nothing is known
+    of the share that was `passed_over` in labelling, so the interval reaches up to where all of it is wrong.
     """
     errors = _errors_at(curves, m)
     (backbone, head), best = next(iter(errors.items()))
     measured, bias = best.rate(), _selection_bias(list(errors.values()))
     value, high = (min(1.0, each + bias) for each in (measured.value, measured.high))
     value, high = (each + unscored_share * (1 - each) for each in (value, high))
+    high += passed_over * (1 - high)
     # The low end takes no bias, since there is none if the candidate really is the best.
     return Estimate(value, max(0.0, measured.low - expected_gain(curves[backbone][head], final_ratio)), high)
 

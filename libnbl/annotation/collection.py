@@ -13,7 +13,8 @@ from libnbl.config.study import Study
 from libnbl.datasets import added_tables, open_to_label
 from libnbl.datasets.extra_labels import RowPaths, class_names, refuse_other_targets, with_entries, with_extra_labels
 from libnbl.datasets.labels import label_text
-from libnbl.datasets.sheet import Entry, Sheet, is_batch_table
+from libnbl.datasets.picks import Entry
+from libnbl.datasets.sheet import Sheet, is_batch_table
 from libnbl.engine.dataset import DatasetRows
 from libnbl.engine.survey import survey
 from libnbl.errors import InputError, printable
@@ -59,7 +60,9 @@ class Collection:
         dataset = with_extra_labels(open_to_label(spec.name, spec, [*others, path], self.classes), others, spec)
         refuse_other_targets(dataset)
         if is_the_dataset:
-            dataset = with_entries(dataset, [None] * len(dataset.rows), {})
+            dataset = with_entries(
+                dataset, [None] * len(dataset.rows), dict.fromkeys(range(len(dataset.rows)), "random")
+            )
         surveyed = survey(dataset, spec, None)
         self.data = DatasetRows(spec, surveyed, rows := surveyed.source.rows)
         self.file = LabelFile(

@@ -17,7 +17,8 @@ from libnbl.curves.cross_prediction import CrossPrediction
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.metrics import unpack_correct
 from libnbl.curves.selection_bias import selection_bias
-from libnbl.datasets.extra_labels import with_entries
+from libnbl.datasets.extra_labels import picks_by_row, with_entries
+from libnbl.datasets.picks import PASSED_OVER
 from libnbl.engine.dataset import PreparedDataset, prepare
 from libnbl.engine.picking import LEAST_RANDOM_ROWS, WITHHELD
 from libnbl.errors import InputError
@@ -85,7 +86,7 @@ def assess_labels(
     # A random row that cannot be held out is its class's only one, so it counts as a mistake.
     unscored = 1 - len(design.scored) / design.is_random[design.train].sum() if design.is_cross_validated else 0
     m = max(curve)
-    estimate = error_of_choice({"": {_HEAD: curve}}, m, len(design.labelled) / m, float(unscored))
+    estimate = error_of_choice({"": {_HEAD: curve}}, m, len(design.labelled) / m, float(unscored), data.passed_over)
     standing = Standing(count, None, len(design.scored), estimate, suspects=suspects)
     if not isinstance(ahead := forecast(curve, len(data.classes), estimate), Forecast):
         return standing
@@ -99,13 +100,14 @@ def assess_labels(
 def _prepared(collection: Collection, sample: Sample, answers: Answers) -> PreparedDataset | None:
     """Split the labelled rows that have features, with some unlabelled ones. Returns None if they are too few."""
     source, numbers = collection.data.source, np.arange(len(collection.data.rows))
-    picked = {row: entry.picked for row, entry in answers.entries.items() if entry.picked}
+    picked = picks_by_row(answers.entries, collection.own_labels)
     rows = with_entries(source, list(map(answers.labels.get, numbers.tolist())), picked).rows
     is_used = rows["label"].is_valid().to_numpy() & (sample.places >= 0)
     at_random = np.count_nonzero(is_used & pc.equal(rows["picked"], "random").to_numpy())
     if at_random < LEAST_RANDOM_ROWS or len(set(answers.labels.values())) < 2:
         return None
     drawn = sample.rows[sample.is_drawn]
+    is_used |= pc.equal(rows["picked"], PASSED_OVER).to_numpy() & (sample.places >= 0)
     is_used[drawn[~is_used[drawn]][:_POOL_ROWS]] = True
     source = replace(source, rows=rows.append_column("row", [numbers]).filter(is_used), validation_rows=None)
     study = Study(heads=[_HEAD], seeds=1, datasets=[collection.spec], backbones=collection.study.backbones)

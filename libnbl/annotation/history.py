@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from libnbl.datasets.sheet import Entry
+from libnbl.datasets.picks import Entry
 
 # By path, the entry before and after one action. None stands for no row.
 Step = dict[str, tuple[Entry | None, Entry]]

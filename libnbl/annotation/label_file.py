@@ -15,7 +15,9 @@ from platformdirs import user_state_path
 
 from libnbl.annotation.history import History
 from libnbl.datasets.extra_labels import RowPaths, unmatched_note
-from libnbl.datasets.sheet import STATUS, Entry, Sheet
+from libnbl.datasets.image_search import is_in_named_folder
+from libnbl.datasets.picks import STATUS, Entry
+from libnbl.datasets.sheet import Sheet
 from libnbl.errors import InputError
 from libnbl.files import replacing
 from libnbl.hashing import digest_bytes
@@ -67,6 +69,7 @@ class LabelFile:
             if not path.exists():  # Deleting the table is how one starts afresh.
                 self.history.path.unlink(missing_ok=True)
             self._read()
+            self._refuse_other_folders()
             self.notes = unmatched_note(self._sheet, names, path)
         self.update(lambda _: {})
 
@@ -94,6 +97,25 @@ class LabelFile:
         for file in (self.history.path, Path(self._file_lock.lock_file)):
             file.unlink(missing_ok=True)
 
+    def _refuse_other_folders(self) -> None:
+        """Refuse earlier batches that fit the images only by their file names, and not by their folders.
+
+        The folder may have been renamed, or be another with the same file names. Beside new rows, a study would no
+        longer find those images.
+        """
+        cells = self._sheet.column("path")
+        for cell, path, picked in zip(cells, self.names.match(cells), self._sheet.column("picked"), strict=True):
+            if (
+                picked
+                and path
+                and path != cell
+                and not is_in_named_folder(os.path.normpath(self.path.absolute().parent / path), cell)
+            ):
+                raise InputError(
+                    f"{self.path} names {cell[:200]}, which is gone; if it is now {path}, correct the folder "
+                    "throughout the column path, and otherwise use another table"
+                )
+
     def _stamp(self) -> tuple[int, ...] | None:
         with suppress(FileNotFoundError):
             found = self.path.stat()
@@ -106,6 +128,8 @@ class LabelFile:
         if (self.entries and not stamp) or (stamp and abs(time.time() - stamp[-1] / 1e9) < _SECONDS_TO_SETTLE):
             time.sleep(_SECONDS_TO_SETTLE)
             stamp = self._stamp()
+        if self.entries and not self.path.parent.is_dir():
+            raise InputError(f"the folder {self.path.parent} is gone; move it back, or start again where it is now")
         self.history.refresh()
         self._sheet = Sheet.read(self.path) if stamp else Sheet()
         self.entries, self._stamp_read, self._may_be_stale = self.names.entries(self._sheet), stamp, True

@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 from libnbl.annotation.collection import Answers, Collection
 from libnbl.annotation.estimate import Standing, assess_labels
 from libnbl.annotation.features import FIRST_IMAGES, Extractor, Sample
-from libnbl.datasets.extra_labels import class_names
+from libnbl.datasets.extra_labels import class_names, picks_by_row
 from libnbl.datasets.images import UnreadableImage, decode
-from libnbl.datasets.sheet import Entry
+from libnbl.datasets.picks import Entry
 from libnbl.engine.extraction import checked_contents
 from libnbl.engine.picking import LEAST_RANDOM_ROWS
 from libnbl.errors import InputError, first_line
@@ -161,7 +161,8 @@ class Session:
         answers, classes = self.collection.answers(), self._classes()
         counts, picked = Counter(answers.labels.values()), self.collection.data.rows["picked"]
         skipped = [entry.picked for entry in answers.entries.values() if entry.is_skipped]
-        how = (answers.entries.get(row, Entry()).picked or picked[row].as_py() for row in answers.labels)
+        in_table = picks_by_row(answers.entries, self.collection.own_labels)
+        how = (in_table.get(row) or picked[row].as_py() for row in answers.labels)
         return Status(
             classes=[(name, counts[name]) for name in classes],
             labelled=len(answers.labels),

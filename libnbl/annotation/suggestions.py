@@ -1,13 +1,16 @@
 """`nbl suggest`: the next batch, as rows of a table to fill in."""
 
 import os
+from collections import Counter
 
 import pyarrow as pa
 
 from libnbl.annotation.collection import Answers, Collection
 from libnbl.annotation.features import Extractor
 from libnbl.engine.progress import Progress
-from libnbl.errors import InputError
+from libnbl.errors import InputError, some
+
+_CLASSES_LISTED = 20
 
 
 def refuse_if_all_labelled(collection: Collection) -> None:
@@ -65,6 +68,9 @@ def _account(collection: Collection, before: Answers, rows: list[int], added: in
         lines.append(f"Earlier rows that still have no label: {len(waiting):,}.")
     if at_random := sum(before.entries[row].picked == "random" for row in waiting):
         lines[-1] += f" Do label the {at_random:,} random ones, or the error says nothing about images like them."
+    if counts := Counter(before.labels.values()).most_common():  # A misspelt class shows among the rarest.
+        listed = [f"{name!r} {count:,}" for name, count in reversed(counts)]
+        lines.append(f"Labels by class, rarest first: {some(listed, _CLASSES_LISTED)}.")
     if not rows:
         return [*lines, "Every row has been labelled or asked for already."]
     return [

@@ -37,6 +37,11 @@ class Acceptance:
             shares.append(float(is_above.mean()))
         return cls(cutoffs.tolist(), accuracies, shares)
 
+    def allowing_for(self, passed_over: float) -> "Acceptance":
+        """Lower the bounds for a share of the sample that got no label, all of which may be accepted and wrong."""
+        known = np.array(self.shares) * (1 - passed_over)
+        return Acceptance(self.cutoffs, (known * self.accuracies / (known + passed_over)).tolist(), self.shares)
+
     def at(self, accuracy: float) -> tuple[float, float]:
         """Give the lowest cutoff that supports this accuracy, and its share of rows; or else infinity and 0."""
         entries = zip(self.cutoffs, self.shares, self.accuracies, strict=True)

@@ -77,7 +77,8 @@ def added_tables(name: str, options: ReadOptions) -> list[Path]:
     """List the tables whose labels are laid over a dataset's own: the batches in its folder, and `extra_labels`."""
     scheme, _, location = name.partition(":")
     found = batch_tables(Path(location), options) if scheme == "folder" else []
-    return list({table.resolve(): table for table in [*found, *map(Path, options.extra_labels or ())]}.values())
+    named = {table.resolve(): table for table in map(Path, options.extra_labels or ())}
+    return list(({table.resolve(): table for table in found if table.resolve() not in named} | named).values())
 
 
 def open_to_label(name: str, options: ReadOptions, tables: Sequence[Path], classes: Collection[str] = ()) -> Dataset:

@@ -19,7 +19,8 @@ from libnbl.datasets.label_columns import LABEL_NAME
 from libnbl.datasets.labels import label_text, read_labels
 from libnbl.datasets.listing import TABLE_SUFFIXES, Listing, route_name, valid_utf8
 from libnbl.datasets.options import ReadOptions
-from libnbl.datasets.sheet import Entry, Sheet, is_batch_table
+from libnbl.datasets.picks import Entry, how_picked
+from libnbl.datasets.sheet import Sheet, is_batch_table
 from libnbl.datasets.table import TABLE_KEYS
 from libnbl.errors import InputError, NoLabels, some
 
@@ -92,23 +93,59 @@ def with_entries(dataset: Dataset, labels: Sequence[str | None], picked: Mapping
     return replace(dataset, rows=rows)
 
 
+def picks_by_row(entries: Mapping[int, Entry], labelled: Collection[int]) -> dict[int, str]:
+    """Say how a table's rows were picked. A row that was `labelled` before changes only if the table says so."""
+    return {
+        row: how
+        for (row, entry), how in zip(entries.items(), how_picked(list(entries.values())), strict=True)
+        if how and (row not in labelled or (entry.label and entry.picked))
+    }
+
+
 def with_extra_labels(dataset: Dataset, tables: Sequence[Path], options: ReadOptions) -> Dataset:
-    """Lay the labels of these tables over the dataset's own. A later table's label wins."""
+    """Lay the labels of these tables over the dataset's own. In `extra_labels`, a later table's label wins."""
     if not tables:
         return dataset
     refuse_other_targets(dataset)
     labels, picked, notes = dataset.rows["label"].to_pylist(), dict[int, str](), list(dataset.notes)
+    named, unordered = {Path(table).resolve() for table in options.extra_labels or ()}, dict[int, tuple[Entry, Path]]()
     for table in tables:
         if not table.is_file():
             raise InputError(f"extra_labels names {table}, which is not a file")
         sheet, names = Sheet.read(table), RowPaths(dataset.rows, table.parent)
-        given = {names.rows[path]: entry for path, entry in names.entries(sheet).items() if entry.label}
+        entries = {names.rows[path]: entry for path, entry in names.entries(sheet).items()}
+        given = {row: entry for row, entry in entries.items() if entry.label}
+        picked |= picks_by_row(entries, {row for row in entries if labels[row]})
         for row, entry in given.items():
-            labels[row] = entry.label
-        picked |= {row: entry.picked for row, entry in given.items() if entry.picked}
+            if table.resolve() not in named:
+                unordered[row] = _agreed(unordered.get(row), (entry, table), names.paths[row], options)
+                labels[row] = unordered[row][0].label
+            else:
+                labels[row] = entry.label
         notes += [f"Labels taken from {table.name}: {len(given):,}.", *unmatched_note(sheet, names, table)]
     labels = class_names(labels, options, some([table.name for table in tables]))
     return replace(with_entries(dataset, labels, picked), notes=tuple(notes))
+
+
+def _agreed(
+    first: tuple[Entry, Path] | None, second: tuple[Entry, Path], image: str, options: ReadOptions
+) -> tuple[Entry, Path]:
+    """Choose between the answers of two tables that merely lie in one folder, such as a table and its backup.
+
+    A label that was checked on the page wins. Nothing else tells which of two labels is the correction.
+    """
+    if not first:
+        return second
+    checked = [answer for answer in (first, second) if answer[0].status == "checked"]
+    if len(checked) == 1:
+        return checked[0]
+    (one, table), (other, later) = first, second
+    if one.label != other.label and len(set(class_names([one.label, other.label], options, later))) > 1:
+        raise InputError(
+            f"{image} is {one.label!r} in {table} and {other.label!r} in {later.name}; "
+            "correct one of them or, if one is an old copy, move it out of the folder"
+        )
+    return second
 
 
 def refuse_other_targets(dataset: Dataset) -> None:
@@ -138,7 +175,8 @@ def open_folder_to_label(root: Path, options: ReadOptions, tables: Sequence[Path
     listing, own = Listing(root), {table.resolve() for table in tables}
     listing.others = [route for route in listing.others if root.joinpath(*route).resolve() not in own]
     folders = {label_text(name) or "" for route in listing.images for name in route[:-1]}
-    is_named = bool(classes) and not any(map(means_unlabelled, folders))
+    has_pool_folder = any(map(means_unlabelled, folders))
+    is_named = bool(classes) and not has_pool_folder
     are_other_names = is_named and not set(map(str.casefold, classes)) & set(map(str.casefold, folders))
     try:
         dataset = open_folder(root, options, listing)
@@ -156,7 +194,7 @@ def open_folder_to_label(root: Path, options: ReadOptions, tables: Sequence[Path
     if options.class_level or not labels or not labels <= folders:
         return dataset
     is_lone = len(labels) == 1 and not dataset.rows["label"].null_count
-    if not (are_other_names or is_lone or _contradict(tables, dataset.rows, labels)):
+    if not (are_other_names or is_lone or _contradict(tables, dataset.rows, labels, has_pool_folder=has_pool_folder)):
         return dataset
     note = counted("Subfolders that are not taken for classes", sorted(labels))
     rows = pa.concat_tables(filter(None, [dataset.rows, dataset.validation_rows]))
@@ -175,13 +213,31 @@ def _may_hold_labels(table: Path) -> bool:
     return table.suffix.lower() == ".xlsx" or any(map(LABEL_NAME.match, words))
 
 
-def _contradict(tables: Sequence[Path], rows: pa.Table, folders: set[str]) -> bool:
-    """Tell whether the tables ask for the labels of images in these folders, and never give a folder's name."""
-    rows = rows.filter(pc.field("label").is_valid())
-    given = {
-        entry.label
-        for table in filter(Path.is_file, tables)
-        for entry in RowPaths(rows, table.parent).entries(Sheet.read(table)).values()
-        if entry.status != "checked"
-    }
-    return bool(given) and not given & folders
+def _contradict(tables: Sequence[Path], rows: pa.Table, folders: set[str], *, has_pool_folder: bool) -> bool:
+    """Tell whether the tables never give a folder's name as a label, where they would if the folders were classes.
+
+    That is if they ask for the labels of images in these folders, or give several other classes to the images
+    beside a single folder. Beside several folders that is ambiguous, and is refused.
+    """
+
+    def given_to(rows: pa.Table) -> set[str]:
+        return {
+            entry.label.casefold()
+            for table in filter(Path.is_file, tables)
+            for entry in RowPaths(rows, table.parent).entries(Sheet.read(table)).values()
+            if entry.status != "checked"
+        }
+
+    names = set(map(str.casefold, folders))
+    if inside := given_to(rows.filter(pc.field("label").is_valid())):
+        return not inside & names
+    loose = set() if has_pool_folder else given_to(rows) - {""}
+    if len(loose) < 2 or loose & names:
+        return False
+    if len(folders) > 1:
+        raise InputError(
+            f"no label in {tables[-1]} is one of the subfolders {some(sorted(folders))}; if those are classes too, "
+            "move the other images into one called unlabeled, and if not, give nbl run the table, "
+            "and give nbl label or nbl suggest --classes"
+        )
+    return True

@@ -10,8 +10,9 @@ from libnbl.datasets.image_search import ImageSearch
 from libnbl.datasets.label_columns import LABEL_NAME, ROBOFLOW_TABLE
 from libnbl.datasets.listing import TABLE_SUFFIXES, Listing, Route, route_name
 from libnbl.datasets.options import ReadOptions
+from libnbl.datasets.sheet import is_prediction_table
 from libnbl.datasets.table import TABLE_KEYS, LabelTable, as_dataset, read_label_tables
-from libnbl.errors import InputError, some
+from libnbl.errors import InputError, NoLabels, some
 
 _STANDARD_STEMS = ("metadata", "_classes")
 _NO_CLASS = re.compile(r"((train|val|valid|test)[ _.-]?)?(images?|imgs?|jpe?gs?|pngs?|masks?|thumbnails)", re.I)
@@ -41,6 +42,16 @@ def open_tables_in(listing: Listing, classes: Mapping[Route, str | None], option
         return as_dataset(read_label_tables(parts, options, search), root, options, search)
 
     others = [route for route in routes if len(route) == depth and "submission" not in route[-1].lower()]
+    # A classifier's own answers would be learnt as labels, and would make its error look tiny.
+    csv_files = (
+        [] if is_asked else [route for route in others[:_MOST_TABLES_TRIED] if route[-1].lower().endswith(".csv")]
+    )
+    predicted = [route for route in csv_files if is_prediction_table(root.joinpath(*route))]
+    if not (others := [route for route in others if route not in predicted]) and predicted:
+        raise NoLabels(
+            f"{root} has no labels but the predictions in {route_name(predicted[0])}, "
+            "which count only if you give that file as the dataset"
+        )
     usable, errors = [], []
     for route in others[:_MOST_TABLES_TRIED]:
         try:

@@ -23,6 +23,8 @@ _URL = re.compile(r"\w\w+://|/data/(upload|local-files)/")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before the name of each uploaded file.
 
 _Files = Sequence[str]
+# A folder and a file extension.
+_Place = tuple[str, str]
 
 
 class ImageSearch:
@@ -68,8 +70,13 @@ class ImageSearch:
 
         def by_stem(cell: str) -> _Files:
             files = index.find(cell, lost_zeros)
-            if has_folders and not _URL.match(cell) and (parent := _as_path(cell).split("/")[-2:-1]):
-                return [file for file in files if file.split("/")[-2].casefold() == parent[0].casefold()]
+            if not found or _URL.match(cell):
+                return files
+            if has_folders:
+                files = [file for file in files if is_in_named_folder(file, cell)]
+            if cell.lower().endswith(IMAGE_SUFFIXES):
+                gone = os.path.abspath(os.path.join(folder, _as_path(cell)))  # noqa: PTH118
+                files = [file for file in files if not index.reuses_names(_place(gone), _place(file))]
             return files
 
         return [(path,) if path else by_stem(cell) for cell, path in zip(cells, paths, strict=True)]
@@ -132,6 +139,14 @@ def one_file_each(cells: Sequence[str], candidates: Sequence[_Files], table: Pat
     return [files[0] if files else None for files in candidates]
 
 
+def is_in_named_folder(file: str, cell: str) -> bool:
+    """Tell whether a file lies in the folders that a cell names: all those of a relative path, or else the last."""
+    *steps, _ = _plain(_as_path(cell)).split("/")
+    is_absolute = bool(steps) and (not steps[0] or steps[0].endswith(":"))
+    ending = "".join(f"/{step}" for step in (steps[-1:] if is_absolute else steps) if step.strip("."))
+    return _plain(file.rpartition("/")[0]).endswith(ending)
+
+
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
@@ -154,6 +169,7 @@ class _Index:
         if has_own_folder:
             files = [file for file in files if part in (parts[file.rpartition("/")[0] or "/"] or {part})]
         self._by_stem: dict[str, _Files] = {}
+        self._reuses: dict[tuple[_Place, _Place], bool] = {}
         shared = defaultdict(list)  # Few stems are shared, and a list for every file would be slow.
         for file in files:
             name = file[file.rfind("/") + 1 :]
@@ -170,6 +186,24 @@ class _Index:
         for stem in filter(str.isdigit, self._by_stem):
             by_number[stem.lstrip("0") or "0"].extend(self._by_stem[stem])
         return by_number
+
+    @cached_property
+    def _stems_at(self) -> dict[_Place, set[str]]:
+        stems = defaultdict(set)
+        for stem, files in self._by_stem.items():
+            for file in files if len(files) > 1 else ():
+                stems[_place(file)].add(stem)
+        return dict(stems)
+
+    def reuses_names(self, one: _Place, other: _Place) -> bool:
+        """Tell whether two places have stems in common, as two cameras' folders do.
+
+        A file that is gone from one place has then not moved to the other: the file there is another picture.
+        """
+        if (one, other) not in self._reuses:
+            first, second = (self._stems_at.get(place, set()) for place in (one, other))
+            self._reuses[one, other] = one != other and not first.isdisjoint(second)
+        return self._reuses[one, other]
 
     def find(self, cell: str, lost_zeros: bool) -> _Files:
         """List the files that a cell may name."""
@@ -203,6 +237,10 @@ class _Index:
 
 def _folders_of(files: Collection[str]) -> set[str]:
     return {file[: file.rfind("/")] or "/" for file in files}
+
+
+def _place(file: str) -> _Place:
+    return file.rpartition("/")[0], _split_suffix(file)[1]
 
 
 def _as_path(cell: str) -> str:

@@ -7,39 +7,19 @@ import re
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from libnbl.datasets.labels import label_text
+from libnbl.datasets.picks import STATUS, Entry
 from libnbl.datasets.spreadsheet import MOST_TITLE_LINES, check_lines
 from libnbl.datasets.table import QUOTED
 from libnbl.datasets.table_files import explained, read_table
 from libnbl.errors import InputError
 
-STATUS = "nbl_status"
 # The first of these that a table has names its rows.
 _PATH_COLUMNS = ("path", "image", "filename", "file_name", "file", "image_path", "filepath", "file_path")
 _DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 16
-
-
-class Entry(NamedTuple):
-    """What a table says of one image. Each field is empty where the table says nothing.
-
-    `picked` is random or model. The labelling page sets `status` to labelled, skipped or checked.
-    """
-
-    label: str = ""
-    status: str = ""
-    picked: str = ""
-
-    @property
-    def is_skipped(self) -> bool:
-        return not self.label and self.status == "skipped"
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether a label was asked for, and there has been no answer."""
-        return bool(self.picked) and not self.label and not self.is_skipped
 
 
 @dataclass
@@ -111,9 +91,18 @@ class Sheet:
 
 def is_batch_table(path: Path) -> bool:
     """Tell from its header whether `nbl suggest` or `nbl label` could have written a file."""
+    return {"path", "picked"} <= set(_column_names(path))
+
+
+def is_prediction_table(path: Path) -> bool:
+    """Tell from its header whether `nbl predict` could have written a file."""
+    return _column_names(path)[:3] == ["path", "label", "confidence"]
+
+
+def _column_names(path: Path) -> list[str]:
     with path.open("rb") as file:
         found = _find_header(file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace"))
-    return bool(found and {"path", "picked"} <= set(found[2]))
+    return found[2] if found else []
 
 
 def _find_header(text: str) -> tuple[int, str, list[str]] | None:

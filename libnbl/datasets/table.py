@@ -25,6 +25,7 @@ from libnbl.datasets.label_columns import (
 from libnbl.datasets.labels import column_text, same_numbers_alike
 from libnbl.datasets.listing import IMAGE_SUFFIXES, valid_utf8
 from libnbl.datasets.options import COLUMN_KEYS, LABEL_KEYS, ReadOptions, refuse_other_keys
+from libnbl.datasets.picks import STATUS, Entry, how_picked
 from libnbl.datasets.roles import Roles, TableFile, find_label, keys_by_column, match_column, named_columns, read_roles
 from libnbl.datasets.table_files import columns_of, read_table
 from libnbl.errors import InputError, some
@@ -69,6 +70,8 @@ def as_dataset(tables: Sequence[LabelTable], root: Path, options: ReadOptions, s
     refuse_other_keys(options, (*LABEL_KEYS, *TABLE_KEYS), first.path, "a label table")
     claimed = {*keys_by_column(first.columns, options, first.path), first.image_column, *first.label_columns}
     roles = read_roles(tables, claimed, options)
+    if "picked" in map(str.lower, roles.columns) and len(tables) == 1:
+        roles = _with_picks(roles, first)
     files = [file for table in tables for file in table.files]
     rows, repeats = _one_row_per_image(files, roles, first.path)
 
@@ -111,6 +114,16 @@ def as_dataset(tables: Sequence[LabelTable], root: Path, options: ReadOptions, s
         *counted("Columns that are not used", unused, most=20),
     )
     return replace(dataset, read_images=read_files, notes=notes)
+
+
+def _with_picks(roles: Roles, table: LabelTable) -> Roles:
+    """Say how each row was picked, where the table shows more than its column `picked` says."""
+    status, picked = (pc.utf8_lower(table.text(name).fill_null("")).to_pylist() for name in (STATUS, "picked"))
+    found = how_picked(list(map(Entry, roles.labels.fill_null("").to_pylist(), status, picked)))
+    # A given test part is the user's own sample of new data.
+    rows = zip(found, roles.picked.to_pylist(), roles.parts, strict=True)
+    how = [new if new and part == "train" else written for new, written, part in rows]
+    return replace(roles, picked=pa.array(how, pa.string()), columns={*roles.columns, STATUS})
 
 
 def _read(path: Path, part: Part, options: ReadOptions, search: ImageSearch, first: LabelTable | None) -> LabelTable:

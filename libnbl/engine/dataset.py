@@ -22,7 +22,13 @@ from libnbl.datasets.split import TEST, TRAIN, UNPLACED, split_by_class
 from libnbl.engine.copies import CopySearch
 from libnbl.engine.extraction import in_reading_order, take_rows
 from libnbl.engine.groups import copy_numbers, numbered_units, with_groups
-from libnbl.engine.picking import BY_MODEL, with_enough_random_rows, with_random_test_rows, with_sample_of_pool
+from libnbl.engine.picking import (
+    BY_MODEL,
+    share_passed_over,
+    with_enough_random_rows,
+    with_random_test_rows,
+    with_sample_of_pool,
+)
 from libnbl.engine.survey import Survey
 from libnbl.engine.work import Work
 from libnbl.errors import InputError, NoLabels, some
@@ -77,7 +83,8 @@ class PreparedDataset(DatasetRows):
 
     The rows of each role are in the order of their content, so nothing downstream depends on file names, on row order
     or on what the classes are called. The split `is_provisional` until the search for copies has finished.
-    `withheld` says why no error may be stated, if that is known before any fit.
+    `withheld` says why no error may be stated, if that is known before any fit. `passed_over` is the share
+    of the random picks that were given no label.
     """
 
     design: Design
@@ -86,6 +93,7 @@ class PreparedDataset(DatasetRows):
     notes: list[str]
     is_provisional: bool = False
     withheld: str | None = None
+    passed_over: float = 0.0
 
     @property
     def classes(self) -> list[str]:
@@ -130,8 +138,10 @@ def prepare(
             rows = _without_conflicts(rows, whole["name"], notes)
 
     release_memory()
-    rows, withheld = with_enough_random_rows(rows, notes)
     is_given, labelled = pc.any(pc.equal(rows["role"], "test")).as_py(), len(rows.filter(_HAS_LABEL))
+    passed_over, too_many_passed = (0.0, None) if is_given else share_passed_over(rows, notes)
+    rows, too_few_random = with_enough_random_rows(rows, notes)
+    withheld = too_many_passed or too_few_random
     is_few = labelled - min(len(rows.filter(BY_MODEL)), _MOST_PICKED_ROWS_IN_FOLDS) <= _MOST_ROWS_TO_CROSS_VALIDATE
     in_folds = not is_given and (is_few if study.evaluation == "auto" else study.evaluation == "cross-validation")
     if in_folds and labelled > _MOST_ROWS_IN_FOLDS:
@@ -200,7 +210,9 @@ def prepare(
     narrow, rows = rows, take_rows(whole.drop_columns(["role", "picked"]), rows["row"])
     for name in ("role", "picked", "copy", "unit"):
         rows = rows.append_column(name, narrow[name].combine_chunks())
-    return PreparedDataset(spec, survey, rows, design, profile_name, has_own_split, notes, is_provisional, withheld)
+    return PreparedDataset(
+        spec, survey, rows, design, profile_name, has_own_split, notes, is_provisional, withheld, passed_over
+    )
 
 
 def content_ids(ids: pa.Array | pa.ChunkedArray) -> Integers:

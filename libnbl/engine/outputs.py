@@ -210,4 +210,5 @@ def _dataset_record(data: PreparedDataset, metric: Metric, metric_reason: str) -
         metric=metric,
         metric_reason=metric_reason,
         no_forecast=design.no_forecast,
+        passed_over=data.passed_over,
     )

@@ -4,10 +4,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.curves.selection_bias import LEAST_POOL_ROWS, Bias
+from libnbl.datasets.picks import PASSED_OVER
 
 BY_MODEL = (pc.field("picked") == "model") & pc.field("label").is_valid()
 LEAST_RANDOM_ROWS = 20
 _POOL_ROWS_TO_COMPARE = 500
+_MOST_PASSED_OVER = 0.2
 _MARK_THEM = (
     f'label at least {LEAST_RANDOM_ROWS} more at random, and mark the earlier ones "model" in a column named picked'
 )
@@ -19,6 +21,25 @@ WITHHELD: dict[Bias, str] = {
     "unlike": "most unlabelled rows are unlike any labelled one, so the labels are no random sample of them; "
     f"leave them out if they are other data, or else {_MARK_THEM}",
 }
+
+
+def share_passed_over(rows: pa.Table, notes: list[str]) -> tuple[float, str | None]:
+    """Give the share of the random picks that the user passed over, and why the error is withheld if it is large.
+
+    People pass over the hard images, so any of those may be a mistake that the scored rows do not show.
+    """
+    if not (count := len(rows.filter((pc.field("picked") == PASSED_OVER) & pc.field("label").is_null()))):
+        return 0.0, None
+    picks = count + len(rows.filter(pc.field("label").is_valid() & ~BY_MODEL))
+    notes.append(
+        f"Random picks that were skipped or left empty: {count:,} of {picks:,}. "
+        "The upper end of the error's interval, and --accuracy, count them as mistakes."
+    )
+    cause = (
+        f"{count:,} of the {picks:,} random picks were skipped or left empty, so the others are no sample of the "
+        "images; label them in the table, with a class such as Other if none fits, or delete images that do not belong"
+    )
+    return count / picks, cause if count > _MOST_PASSED_OVER * picks else None
 
 
 def with_enough_random_rows(rows: pa.Table, notes: list[str]) -> tuple[pa.Table, str | None]:

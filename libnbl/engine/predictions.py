@@ -35,7 +35,10 @@ class FinalFits:
     def about(self, pair: tuple[str, str]) -> dict[str, Any]:
         """Give what a saved head keeps of the held-out rows. Labels that are no random sample support no accuracy."""
         no_evidence = {"acceptance": asdict(Acceptance([], [], [])), "withheld": self.withheld}
-        return dict(json.loads(self.outcomes[pair]["about"])) | (no_evidence if self.withheld else {})
+        about = dict(json.loads(self.outcomes[pair]["about"]))
+        if self.data.passed_over and "acceptance" in about:
+            about["acceptance"] = asdict(Acceptance(**about["acceptance"]).allowing_for(self.data.passed_over))
+        return about | (no_evidence if self.withheld else {})
 
     @property
     def withheld(self) -> str | None:

@@ -48,6 +48,8 @@ class Assessment:
         The saved head's labels, over the most that a scored fit could have.
     unscored_share : float
         Under cross-validation, the share of rows in `unscored_classes`. The plain error's estimate counts them wrong.
+    passed_over : float
+        The share of the random picks that were given no label. The estimate's upper end counts them wrong.
     no_forecast : str or None
         Why the way in which the subsets were drawn supports no forecast, if so.
     """
@@ -67,6 +69,7 @@ class Assessment:
     unscored_classes: list[str]
     final_ratio: float
     unscored_share: float
+    passed_over: float
     no_forecast: str | None = None
 
     def __repr__(self) -> str:
@@ -102,7 +105,8 @@ class Assessment:
         """The error to expect of the chosen pair on new data, with its 95 % interval. None if it is `withheld`."""
         if self.withheld:
             return None
-        return error_of_choice(self.curves, self.m, self.final_ratio, self.unscored_share * (self.metric == "error"))
+        unscored = self.unscored_share * (self.metric == "error")
+        return error_of_choice(self.curves, self.m, self.final_ratio, unscored, self.passed_over)
 
     @property
     def error_on_all_rows(self) -> Estimate:
@@ -164,6 +168,7 @@ def assess(data: DatasetRecord, correctness: pa.Table, rows: pa.Table | None) ->
         unscored_classes=unscored,
         final_ratio=data.folds / (data.folds - 1) if data.folds > 1 else labelled / data.train_rows,
         unscored_share=unscored_rows / labelled,
+        passed_over=data.passed_over,
         no_forecast=data.no_forecast,
     )
 

@@ -26,6 +26,7 @@ class DatasetRecord(Entry):
 
     `metric_reason` says why the `metric` was taken, and `withheld` why no error may be stated for new data, if so.
     `no_forecast` says why the curves cannot be extended, if so. All are clauses that can follow "because".
+    `passed_over` is the share of the random picks that were given no label.
     """
 
     digest: str
@@ -44,6 +45,7 @@ class DatasetRecord(Entry):
     metric_reason: str = "the version that ran the study had no other"
     withheld: str | None = None
     no_forecast: str | None = None
+    passed_over: float = 0.0
 
 
 class ExtractionCost(Entry):

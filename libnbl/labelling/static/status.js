@@ -25,8 +25,8 @@ export function showStatus(status) {
   $("command").textContent = status.command;
 
   if (error) {
-    const skipped = status.skipped_at_random ? `, not counting ${count(status.skipped_at_random)} skipped` : "";
-    const source = `From ${count(scored)} random picks${skipped}, at ${count(labels)} labels`;
+    const skipped = status.skipped_at_random ? `; the range allows for ${count(status.skipped_at_random)} skipped` : "";
+    const source = `From ${count(scored)} random picks, at ${count(labels)} labels${skipped}`;
     show("error", `Error about ${percent(error.value)} % (${range(error)})`, source);
   } else if (status.random_needed) {
     show("error", "No error estimate yet", `It takes about ${4 * status.random_needed} more labels`);
