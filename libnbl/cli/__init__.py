@@ -32,23 +32,25 @@ app = App(name="nbl", help="Linear-probe learning curves: which backbone, which 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     dataset: Repeated = ()
-    """Replaces the study's datasets: a name, a folder, parquet:PATH or features:PATH. Repeatable."""
+    """A dataset to use in place of the study's: a folder, a table of labels, a built-in name, parquet:PATH or
+    features:PATH. It may be repeated."""
     backbone: Repeated = ()
-    """Replaces the study's backbones: one of the paper's, timm:NAME or pixels. Repeatable."""
+    """A backbone (pretrained network) to use in place of the study's, such as timm:NAME, open_clip:MODEL:TAG, hf:REPO
+    or pixels. It may be repeated."""
     set: Repeated = ()
-    """KEY=VALUE, changing one key of the study, as in seeds=10 or sizes=[20,100]. Repeatable."""
+    """Changes one key of the study, written KEY=VALUE, as in seeds=10 or sizes=20,100. It may be repeated."""
     out: Path | None = None
-    """The output folder, or an s3:// URI; by default runs/NAME."""
+    """The folder or s3:// URI that gets the results. The default is runs/NAME."""
     cache: str | None = None
-    """Features and finished fits, a folder or s3:// URI that studies may share; by default OUT/cache."""
+    """The folder or s3:// URI that keeps features and finished fits. Studies may share it. The default is OUT/cache."""
     address: str | None = None
-    """A Ray cluster to join; by default RAY_ADDRESS, or else a private one if the study is large."""
+    """The Ray cluster to join. The default is RAY_ADDRESS; without that, a large study starts a private cluster."""
     tracking_uri: str | None = None
-    """An MLflow store; by default MLFLOW_TRACKING_URI, or else OUT/mlflow.db."""
+    """The MLflow store to log to. The default is MLFLOW_TRACKING_URI, or else OUT/mlflow.db."""
     gpus: int | None = None
-    """How many GPUs to use, which an autoscaling cluster then starts; by default all that are there."""
+    """How many GPUs to use. An autoscaling cluster starts that many. The default is all that are there."""
     memory: str | None = None
-    """The most that a run on this machine may use, all its processes together, such as 3G; by default what is free."""
+    """The most memory that the run's processes may use on this machine, such as 3G. The default is what is free."""
     verbose: Flag = False
     """Print the log, which has the traceback of each failed fit."""
 
@@ -58,7 +60,7 @@ _NO_OPTIONS = Options()
 
 @app.command
 def run(study: _StudyName = None, /, *, options: Options = _NO_OPTIONS, upload_images: Flag = False) -> int:
-    """Run a study, or whatever is left of it.
+    """Compare backbones and classifiers on a dataset, skipping the work that is already done.
 
     Parameters
     ----------
@@ -76,7 +78,7 @@ def run(study: _StudyName = None, /, *, options: Options = _NO_OPTIONS, upload_i
 
 @app.command
 def plan(study: _StudyName = None, /, *, options: Options = _NO_OPTIONS) -> int:
-    """Show what is cached and what is left; compute, download and write nothing."""
+    """Show how the data is read and what work is left, without running the study or downloading weights."""
     from libnbl.report.terminal import Display
 
     Display().plan(libnbl.plan(study, **vars(options), progress=True))
@@ -96,7 +98,7 @@ def fetch(study: _StudyName = None, /, *, options: Options = _NO_OPTIONS) -> int
 
 @app.command
 def report(folder: Path, /) -> int:
-    """Redraw the report from an output folder's tables."""
+    """Write the report again from the tables in a study's output folder."""
     from libnbl.api import redraw_report
 
     redraw_report(libnbl.load(folder))
@@ -118,26 +120,30 @@ def predict(
     overwrite: Flag = False,
     trust_code: Flag = False,
 ) -> int:
-    """Label an image, a folder of images or a feature table with a study's chosen head.
+    """Label an image, a folder of images or a feature table with the classifier that a study chose.
 
     Parameters
     ----------
     folder
         The study's output folder.
+    source
+        The image, folder of images, Parquet file or feature table to label.
     output
-        The CSV file to write: path, label, confidence.
+        The CSV file to write, with the columns path, label and confidence.
     dataset
-        Needed if the study has several.
+        The dataset whose head to use. It is needed only if the study has several.
     backbone
-        In place of the chosen one.
+        A backbone of the study to use in place of the one that the study chose.
     head
-        In place of the chosen one.
+        A head (classifier) of the study to use in place of the one that the study chose.
     top
-        Give this many labels for each row. Also adds the column unfamiliar, for rows unlike any training row.
+        Give this many labels for each row. This also adds the column unfamiliar, which marks rows that are unlike
+        the training rows.
     accuracy
-        Such as 0.95. Adds the columns accepted, for the rows that held-out evidence shows to reach it, and unfamiliar.
+        The accuracy that you need, such as 0.95. This adds the column accepted, which marks a set of rows that
+        should together be that accurate, and the column unfamiliar.
     overwrite
-        Replace the output even if it is not an unchanged file of earlier predictions.
+        Replace the output file even if libnbl did not write it, or you have changed it since.
     trust_code
         Run the Python file that the head's backbone names. Pass it only for a folder that you trust.
     """
@@ -166,12 +172,12 @@ app.command(labels.label)
 
 @app.command
 def ui(folder: Path, /, *, port: int | None = None) -> int:
-    """Serve the MLflow UI for an output folder, on loopback.
+    """Serve the MLflow UI for a study's output folder, to this machine only.
 
     Parameters
     ----------
     port
-        By default 5000, or any free one if that is taken.
+        The port to listen on. The default is 5000, or any free one if that is taken.
     """
     from libnbl.api import serve_tracking
 

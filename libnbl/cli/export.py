@@ -27,13 +27,13 @@ def export(
     output
         The .onnx file to write.
     dataset
-        Needed if the study has several.
+        The dataset whose head to use. It is needed only if the study has several.
     backbone
-        In place of the chosen one.
+        A backbone of the study to use in place of the one that the study chose.
     head
-        In place of the chosen one.
+        A head (classifier) of the study to use in place of the one that the study chose.
     overwrite
-        Replace the output even if it is not an unchanged file that libnbl wrote.
+        Replace the output file even if libnbl did not write it, or you have changed it since.
     trust_code
         Run the Python file that the head's backbone names. Pass it only for a folder that you trust.
     """

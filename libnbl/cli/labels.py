@@ -17,24 +17,25 @@ def suggest(
     set: Repeated = (),
     cache: str | None = None,
 ) -> int:
-    """Write the images to label next to a table, to be filled in.
+    """Choose the images that are most worth labelling, and list them in a table for you to fill in.
 
     Parameters
     ----------
     dataset
-        A folder of images, which need have no labels, or any other dataset with unlabelled rows.
+        A folder of images, with or without labels, or any other dataset with unlabelled rows.
     output
-        A CSV file: path, label, picked. If it exists, its labels are used and the new rows are added to it.
+        The CSV file to write, with the columns path, label and picked. If it exists, its labels are used and the new
+        rows are added to it.
     backbone
-        By default the first of a study's default backbones.
+        The pretrained network that computes the images' features. The default is CLIP ViT-B/32.
     count
         How many images to add.
     classes
         The names of the classes, with commas between them.
     set
-        KEY=VALUE, a key of a study that says how to read the dataset. Repeatable.
+        Sets a key that says how to read the dataset, written KEY=VALUE. It may be repeated.
     cache
-        Where the features go; by default a cache of your own, which nbl label and nbl run reuse.
+        The folder that keeps the features. The default is in your user cache, where nbl label and nbl run find them.
     """
     libnbl.suggest(dataset, output, backbone=backbone, count=count, classes=_names(classes), set=set, cache=cache)
     return 0
@@ -51,7 +52,7 @@ def label(
     set: Repeated = (),
     cache: str | None = None,
 ) -> int:
-    """Serve a page for labelling images, on loopback.
+    """Serve a web page for labelling images, to this machine only.
 
     Parameters
     ----------
@@ -60,15 +61,15 @@ def label(
     classes
         The names of the classes, with commas between them. More can be added on the page.
     labels
-        The CSV file that keeps the labels; by default IMAGES/labels.csv.
+        The CSV file that keeps the labels. For a folder, the default is IMAGES/labels.csv.
     port
-        By default 8750, or any free one if that is taken.
+        The port to listen on. The default is 8750, or any free one if that is taken.
     backbone
-        By default the first of a study's default backbones.
+        The pretrained network that computes the images' features. The default is CLIP ViT-B/32.
     set
-        KEY=VALUE, a key of a study that says how to read the dataset. Repeatable.
+        Sets a key that says how to read the dataset, written KEY=VALUE. It may be repeated.
     cache
-        Where the features go; by default a cache of your own, which nbl suggest and nbl run reuse.
+        The folder that keeps the features. The default is in your user cache, where nbl suggest and nbl run find them.
     """
     from libnbl.labelling.server import serve
 
