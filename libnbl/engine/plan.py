@@ -13,9 +13,10 @@ from libnbl.config.placement import Placement
 from libnbl.config.study import Study
 from libnbl.engine.class_names import serves
 from libnbl.engine.copies import CopySearch
-from libnbl.engine.dataset import PreparedDataset, prepare
+from libnbl.engine.dataset import PreparedDataset
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.names_only import is_named_pool, prepare_named_pool
+from libnbl.engine.preparation import prepare
 from libnbl.engine.shortlist import Shortlist
 from libnbl.engine.sources import Extraction, ready_output
 from libnbl.engine.splits import earlier_sides
