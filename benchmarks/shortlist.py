@@ -23,9 +23,9 @@ from libnbl.cache.features import known_unreadable
 from libnbl.cache.shelf import Shelf
 from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.metrics import unpack_correct
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
+from libnbl.engine.data.preparation import prepare
 from libnbl.engine.executor import Allocation
-from libnbl.engine.preparation import prepare
 from libnbl.engine.running import run_batch
 from libnbl.engine.shortlist import Shortlist
 from libnbl.hashing import digest_values

@@ -23,12 +23,12 @@ from libnbl.config.placement import Placement, resolve_placement
 from libnbl.config.study import Study
 from libnbl.datasets import holds_images
 from libnbl.engine.choice import check_cap, executor_for
+from libnbl.engine.data.splits import record_sides
 from libnbl.engine.outputs import write_results
 from libnbl.engine.pipeline import Pipeline
 from libnbl.engine.plan import Plan
 from libnbl.engine.planning import make_plan
 from libnbl.engine.scanning import scanning_on_cluster
-from libnbl.engine.splits import record_sides
 from libnbl.errors import InputError, some, without_secrets
 from libnbl.files import expand_home, full_location, is_output_folder
 from libnbl.locations import Location

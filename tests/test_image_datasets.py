@@ -13,7 +13,7 @@ from support import digit_files, digit_folder, plan_of, require, split_by_class,
 from libnbl.cache.shelf import Shelf
 from libnbl.datasets import builtin, open_dataset
 from libnbl.datasets.images import decode
-from libnbl.engine.splits import record_sides
+from libnbl.engine.data.splits import record_sides
 from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes
 from libnbl.results.folder import OutputFolder

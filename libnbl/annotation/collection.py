@@ -15,8 +15,8 @@ from libnbl.datasets.extra_labels import RowPaths, class_names, refuse_other_tar
 from libnbl.datasets.labels import label_text
 from libnbl.datasets.picks import Entry
 from libnbl.datasets.sheet import Sheet, is_batch_table
-from libnbl.engine.dataset import DatasetRows
-from libnbl.engine.survey import survey
+from libnbl.engine.data.dataset import DatasetRows
+from libnbl.engine.data.survey import survey
 from libnbl.errors import InputError, printable
 
 MAX_CLASS_LENGTH = 200

@@ -19,9 +19,9 @@ from libnbl.curves.metrics import unpack_correct
 from libnbl.curves.selection_bias import selection_bias
 from libnbl.datasets.extra_labels import picks_by_row, with_entries
 from libnbl.datasets.picks import PASSED_OVER
-from libnbl.engine.dataset import PreparedDataset
-from libnbl.engine.picking import LEAST_RANDOM_ROWS, WITHHELD
-from libnbl.engine.preparation import prepare
+from libnbl.engine.data.dataset import PreparedDataset
+from libnbl.engine.data.picking import LEAST_RANDOM_ROWS, WITHHELD
+from libnbl.engine.data.preparation import prepare
 from libnbl.errors import InputError
 from libnbl.heads.names import ClassVectors
 

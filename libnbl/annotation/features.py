@@ -19,7 +19,7 @@ from libnbl.curves.active import Batch, Chooser
 from libnbl.datasets.dataset import counted
 from libnbl.engine import extraction as bodies
 from libnbl.engine.class_names import class_vectors
-from libnbl.engine.dataset import DatasetRows, content_ids
+from libnbl.engine.data.dataset import DatasetRows, content_ids
 from libnbl.engine.executor import Allocation, InProcess
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing

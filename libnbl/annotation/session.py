@@ -16,8 +16,8 @@ from libnbl.annotation.features import FIRST_IMAGES, Extractor, Sample
 from libnbl.datasets.extra_labels import class_names, picks_by_row
 from libnbl.datasets.images import UnreadableImage, decode
 from libnbl.datasets.picks import Entry
+from libnbl.engine.data.picking import LEAST_RANDOM_ROWS
 from libnbl.engine.extraction import checked_contents
-from libnbl.engine.picking import LEAST_RANDOM_ROWS
 from libnbl.errors import InputError, first_line
 
 BATCH_ROWS, _SUSPECTS_PER_BATCH = 24, 4

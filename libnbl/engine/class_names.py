@@ -9,7 +9,7 @@ from libnbl.backbones import Backbone
 from libnbl.backbones.text import HasTextTower, in_words
 from libnbl.cache.shelf import Shelf
 from libnbl.config.study import Study
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
 from libnbl.errors import InputError, some
 from libnbl.hashing import digest_values
 from libnbl.heads.head import Head

@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from libnbl.cache.shelf import Damaged
-from libnbl.engine import copies
 from libnbl.engine.batching import MOST_REPAIRS, gather, shards
+from libnbl.engine.data import copies
+from libnbl.engine.data.splits import record_sides
 from libnbl.engine.executor import Executor, Task
 from libnbl.engine.plan import Plan
 from libnbl.engine.progress import Progress
 from libnbl.engine.sources import Extraction
-from libnbl.engine.splits import record_sides
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 

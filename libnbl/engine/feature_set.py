@@ -5,7 +5,7 @@ from typing import Any
 
 from libnbl.cache.features import Features
 from libnbl.cache.shelf import Shelf
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
 from libnbl.hashing import digest_values
 from libnbl.heads.head import Head
 from libnbl.heads.names import ClassVectors

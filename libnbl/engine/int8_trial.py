@@ -16,7 +16,7 @@ from libnbl.backbones.precision import encode_finite, first_that_agrees
 from libnbl.cache.features import FeatureStore
 from libnbl.curves.metrics import unpack_correct
 from libnbl.curves.screening import Sample, sample_order
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
 from libnbl.engine.executor import Allocation
 from libnbl.engine.extraction import Shard, in_reading_order, shard_batches, unload
 from libnbl.errors import InputError

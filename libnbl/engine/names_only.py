@@ -15,12 +15,12 @@ from libnbl.curves.evaluation import Evaluation
 from libnbl.curves.fitting import Outcome
 from libnbl.curves.targets import Target
 from libnbl.datasets import Dataset, added_tables, open_dataset, open_to_label
-from libnbl.engine.dataset import PreparedDataset, content_ids
+from libnbl.engine.data.dataset import PreparedDataset, content_ids
+from libnbl.engine.data.preparation import with_roles, without_unreadable
+from libnbl.engine.data.survey import Survey
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.final_fit import FinalFit
 from libnbl.engine.fits import fit_cost
-from libnbl.engine.preparation import with_roles, without_unreadable
-from libnbl.engine.survey import Survey
 from libnbl.engine.work import Cost, Work
 from libnbl.errors import InputError, NoLabels
 from libnbl.hashing import digest_values

@@ -18,13 +18,13 @@ from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.cache.versions import FORMAT_VERSION, SAMPLING_VERSION
 from libnbl.datasets.dataset import map_rows, repeated
 from libnbl.datasets.listing import valid_utf8
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
+from libnbl.engine.data.groups import copy_numbers
+from libnbl.engine.data.splits import SPLITS
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.final_fit import FinalFit
-from libnbl.engine.groups import copy_numbers
 from libnbl.engine.plan import Plan
 from libnbl.engine.predictions import FinalFits
-from libnbl.engine.splits import SPLITS
 from libnbl.errors import InputError, without_secrets
 from libnbl.files import RECORD, safe_name
 from libnbl.machine import release_memory

@@ -12,15 +12,15 @@ from libnbl.cache.shelf import Shelf
 from libnbl.config.placement import Placement
 from libnbl.config.study import Study
 from libnbl.engine.class_names import serves
-from libnbl.engine.copies import CopySearch
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.copies import CopySearch
+from libnbl.engine.data.dataset import PreparedDataset
+from libnbl.engine.data.preparation import prepare
+from libnbl.engine.data.splits import earlier_sides
+from libnbl.engine.data.survey import Survey
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.names_only import is_named_pool, prepare_named_pool
-from libnbl.engine.preparation import prepare
 from libnbl.engine.shortlist import Shortlist
 from libnbl.engine.sources import Extraction, ready_output
-from libnbl.engine.splits import earlier_sides
-from libnbl.engine.survey import Survey
 from libnbl.engine.work import Agenda, Work
 from libnbl.errors import InputError
 from libnbl.heads.head import Head

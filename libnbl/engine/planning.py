@@ -12,15 +12,15 @@ from libnbl.datasets.dataset import Dataset
 from libnbl.datasets.images import Rendering
 from libnbl.downloads import ManualFile, Unavailable
 from libnbl.engine.class_names import lack_of_names, serves, vectors_by_output
-from libnbl.engine.copies import CopySearch
+from libnbl.engine.data.copies import CopySearch
+from libnbl.engine.data.splits import SPLITS
+from libnbl.engine.data.survey import survey
 from libnbl.engine.names_only import is_named_pool, open_named
 from libnbl.engine.plan import Job, Plan, naming_dataset
 from libnbl.engine.progress import Progress
 from libnbl.engine.reuse import labelling_cache, reusing
 from libnbl.engine.shortlist import Shortlist
 from libnbl.engine.sources import Extraction
-from libnbl.engine.splits import SPLITS
-from libnbl.engine.survey import survey
 from libnbl.engine.work import Agenda, Work
 from libnbl.errors import InputError
 from libnbl.files import RECORD

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from libnbl.curves.acceptance import Acceptance
 from libnbl.curves.fitting import Outcome
-from libnbl.engine.dataset import PreparedDataset
-from libnbl.engine.picking import WITHHELD
+from libnbl.engine.data.dataset import PreparedDataset
+from libnbl.engine.data.picking import WITHHELD
 from libnbl.results.saved_head import unpack_table
 
 

@@ -17,7 +17,7 @@ from libnbl.curves.design import FOLDS
 from libnbl.curves.fitting import Outcome
 from libnbl.curves.metrics import unpack_correct
 from libnbl.curves.screening import Sample, sample_order
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
 from libnbl.engine.fits import fit_cost
 from libnbl.engine.sources import Extraction
 from libnbl.engine.work import Agenda, Cost, Work

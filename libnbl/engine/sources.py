@@ -14,7 +14,7 @@ from libnbl.backbones.backbone import PreprocessingName, repays_conversion
 from libnbl.cache.features import CachedFeatures, Features, FeatureStore, ReadyFeatures
 from libnbl.cache.shelf import Shelf
 from libnbl.curves.fitting import NO_BACKBONE
-from libnbl.engine.dataset import DatasetRows
+from libnbl.engine.data.dataset import DatasetRows
 from libnbl.engine.extraction import Shard, in_reading_order
 from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.int8_trial import Verdict, known_verdict

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from libnbl.datasets.images import Rendering, UnreadableImage, decode
-from libnbl.engine.dataset import PreparedDataset
+from libnbl.engine.data.dataset import PreparedDataset
 from libnbl.errors import InputError
 from libnbl.results.folder import OutputFolder
 

@@ -10,7 +10,7 @@ from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.curves.targets import Target
 from libnbl.datasets.dataset import repeated
 from libnbl.datasets.split import TEST, TRAIN, UNPLACED, split_by_class
-from libnbl.engine.dataset import HAS_LABEL, PreparedDataset, label_list
+from libnbl.engine.data.dataset import HAS_LABEL, PreparedDataset, label_list
 from libnbl.errors import InputError
 from libnbl.machine import release_memory
 from libnbl.results.folder import OutputFolder

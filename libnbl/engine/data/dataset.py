@@ -14,8 +14,8 @@ from libnbl.curves.design import Design
 from libnbl.datasets import Dataset
 from libnbl.datasets.dataset import as_lists, ranks
 from libnbl.datasets.images import Rendering
+from libnbl.engine.data.survey import Survey
 from libnbl.engine.extraction import in_reading_order
-from libnbl.engine.survey import Survey
 from libnbl.engine.work import Work
 
 HAS_LABEL = pc.field("label").is_valid()

@@ -14,9 +14,9 @@ from libnbl.copies import LINKING_VERSION, SIDE, THUMBNAIL, THUMBNAIL_VERSION, g
 from libnbl.datasets.builtin import BUILTIN
 from libnbl.datasets.dataset import ImageReader, as_lists, ranks
 from libnbl.datasets.images import DECODER_VERSION, READER_VERSIONS, Rendering, UnreadableImage, decode
+from libnbl.engine.data.survey import Survey
 from libnbl.engine.executor import Allocation, Task
 from libnbl.engine.extraction import checked_contents, in_reading_order
-from libnbl.engine.survey import Survey
 from libnbl.hashing import digest_long_list, digest_values
 
 ACTIVITY = "Looking for copies"

@@ -13,19 +13,19 @@ from libnbl.curves.active_design import DESIGNS
 from libnbl.curves.design import FOLDS, ROLES
 from libnbl.curves.targets import TARGETS
 from libnbl.datasets.builtin import BUILTIN
-from libnbl.engine.copies import CopySearch
-from libnbl.engine.dataset import HAS_LABEL, PreparedDataset, content_ids, label_list
-from libnbl.engine.extraction import take_rows
-from libnbl.engine.groups import copy_numbers, numbered_units, with_groups
-from libnbl.engine.picking import (
+from libnbl.engine.data.copies import CopySearch
+from libnbl.engine.data.dataset import HAS_LABEL, PreparedDataset, content_ids, label_list
+from libnbl.engine.data.groups import copy_numbers, numbered_units, with_groups
+from libnbl.engine.data.picking import (
     BY_MODEL,
     share_passed_over,
     with_enough_random_rows,
     with_random_test_rows,
     with_sample_of_pool,
 )
-from libnbl.engine.splits import with_own_split
-from libnbl.engine.survey import Survey
+from libnbl.engine.data.splits import with_own_split
+from libnbl.engine.data.survey import Survey
+from libnbl.engine.extraction import take_rows
 from libnbl.errors import InputError, NoLabels, some
 from libnbl.machine import release_memory
 
