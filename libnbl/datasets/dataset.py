@@ -91,6 +91,11 @@ def make_rows(
     )
 
 
+def has_own_files(rows: pa.Table) -> bool:
+    """Tell whether each row is a file of its own, and not a part of a Parquet file or a table."""
+    return "file" in rows.column_names and "position" not in rows.column_names
+
+
 def row_names(file_name: str, count: int) -> pa.Array:
     """Name a file's rows by their numbers, as in `train.npz:0`."""
     return pc.binary_join_element_wise(file_name, pa.array(np.arange(count)).cast(pa.string()), ":")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from libnbl.datasets.dataset import Dataset, counted, make_rows, means_unlabelled, part_called
+from libnbl.datasets.dataset import Dataset, counted, has_own_files, make_rows, means_unlabelled, part_called
 from libnbl.datasets.folder import open_folder
 from libnbl.datasets.image_files import read_files, scan_files
 from libnbl.datasets.image_search import ImageSearch
@@ -35,7 +35,7 @@ class RowPaths:
 
     def __init__(self, rows: pa.Table, folder: Path) -> None:
         self._folder, self._found = os.path.abspath(folder), dict[str, str | None]()
-        self.has_files = "file" in rows.column_names and "position" not in rows.column_names
+        self.has_files = has_own_files(rows)
         self._has_links = os.path.realpath(folder) != self._folder
         files = map(os.fsdecode, rows["file"].to_pylist()) if self.has_files else None
         self.paths: list[str] = list(map(self._path, files) if files else map(_as_text, rows["name"].to_pylist()))

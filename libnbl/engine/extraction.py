@@ -16,7 +16,7 @@ from libnbl.backbones.encoder import Encoder
 from libnbl.backbones.precision import encode_finite, every_output_agrees, first_that_agrees, native_precision
 from libnbl.cache.features import CachedFeatures, FeatureStore, record_unreadable
 from libnbl.cache.shelf import Damaged
-from libnbl.datasets.dataset import ImageReader, ranks
+from libnbl.datasets.dataset import ImageReader, has_own_files, ranks
 from libnbl.datasets.images import Rendering
 from libnbl.decoding import decoded_batches, in_threads, prefetched
 from libnbl.engine.executor import Allocation
@@ -189,8 +189,7 @@ def checked_contents(rows: pa.Table, read_images: ImageReader, threads: int = 0)
                 raise InputError(f"{few['name'][place]} changed while the study ran; run it again")
         return list(zip(few["pixels_id"].to_pylist(), contents, strict=True))
 
-    has_own_files = "file" in rows.column_names and "position" not in rows.column_names
-    stream = iter(()) if has_own_files else read_images(rows)
+    stream = iter(()) if has_own_files(rows) else read_images(rows)
     starts = range(0, len(rows), _FILES_PER_READ)
     items = ((rows.slice(start, _FILES_PER_READ), list(islice(stream, _FILES_PER_READ))) for start in starts)
     return chain.from_iterable(in_threads(check, items, threads, threads) if threads else map(check, items))

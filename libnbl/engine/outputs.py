@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from libnbl.analysis.metric import Metric
 from libnbl.cache.shelf import Damaged, Shelf
 from libnbl.cache.versions import FORMAT_VERSION, SAMPLING_VERSION
-from libnbl.datasets.dataset import map_rows, repeated
+from libnbl.datasets.dataset import has_own_files, map_rows, repeated
 from libnbl.datasets.listing import valid_utf8
 from libnbl.engine.data.dataset import PreparedDataset
 from libnbl.engine.data.groups import copy_numbers
@@ -93,7 +93,7 @@ def _tables(plan: Plan, rows: dict[str, pa.Table]) -> dict[str, pa.Table]:
 def _rows(data: PreparedDataset) -> pa.Table:
     """List the dataset's rows in the design's order, which is also that of the bits in `correctness.parquet`."""
     rows, design = data.rows, data.design
-    is_file = "file" in rows.column_names and "position" not in rows.column_names
+    is_file = has_own_files(rows)
     paths = map_rows(lambda file: valid_utf8(os.fsdecode(file)), rows["file"]) if is_file else rows["name"]
     return pa.table(
         {

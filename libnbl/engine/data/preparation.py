@@ -45,7 +45,10 @@ def prepare(
     unreadable: Mapping[str, str],
     search: CopySearch | None = None,
 ) -> PreparedDataset:
-    """`earlier_sides` has the last run's `id` and `test` columns. `unreadable` says why images cannot be decoded."""
+    """Give each usable row its role and unit, and build the dataset's design.
+
+    `earlier_sides` has the last run's `id` and `test` columns. `unreadable` says why images cannot be decoded.
+    """
     source, notes = survey.source, list(survey.source.notes)
     if source.rows["label"].null_count == len(source.rows):
         raise NoLabels("no row has a label")
@@ -90,7 +93,7 @@ def prepare(
     rows = with_random_test_rows(rows, is_given)
     if not (study.uses_pool and kind.is_single_label):
         rows = with_sample_of_pool(rows, notes)
-    # After the split, so that it is the same before and after these are found.
+    # Unreadable images are left out after the split, so that the split is the same before and after they are found.
     if len(places := rows["row"].filter(rows["is_unreadable"])):
         without_unreadable(whole.take(places), unreadable, study.skip_unreadable, notes)  # Refuses them, or notes them.
         rows = rows.filter(~pc.field("is_unreadable"))
@@ -149,6 +152,7 @@ def prepare(
 
 
 def with_roles(rows: pa.Table, usual_role: str = "train") -> pa.Table:
+    """Replace the column `test` with `role`. A row that has no label is in the pool."""
     roles = pc.if_else(rows["label"].is_null(), "pool", pc.if_else(rows["test"], "test", usual_role))
     return rows.drop_columns("test").append_column("role", roles)
 
@@ -172,6 +176,7 @@ def _without_conflicts(rows: pa.Table, names: pa.ChunkedArray, notes: list[str])
 
 
 def without_unreadable(rows: pa.Table, causes: Mapping[str, str], skip: bool, notes: list[str]) -> pa.Table:
+    """Refuse the images that cannot be read or, with `skip`, leave them out and note them."""
     is_unreadable = pc.is_in(rows["pixels_id"], pa.array(causes, pa.string()))
     found = [f"{row['name']} ({causes[row['pixels_id']]})" for row in rows.filter(is_unreadable).to_pylist()]
     if found and not skip:
@@ -231,6 +236,7 @@ def _of_known_classes(validation: pa.Table, train: pa.Table, notes: list[str]) -
 
 
 def _apart_from(pool: pa.Table, scored: pa.Table, notes: list[str]) -> pa.Table:
+    """Keep the rows of the pool that share no unit with a scored row."""
     kept = pool.filter(~pc.field("unit").isin(scored["unit"].combine_chunks()))
     if len(kept):
         notes.append(f"Unlabelled rows in the pool: {len(kept):,}.")

@@ -59,7 +59,10 @@ def _read(folder: OutputFolder, columns: list[str] | None = None) -> pa.Table:
 def with_own_split(
     rows: pa.Table, kind: type[Target], digests: pa.Array, earlier_sides: pa.Table | None, notes: list[str]
 ) -> pa.Table:
-    """`digests` has the id that each number in the columns `id` and `unit` stands for."""
+    """Hold out a stratified share of the labelled rows, and keep as many as possible on their earlier sides.
+
+    `digests` has the id that each number in the columns `id` and `unit` stands for.
+    """
     labelled, count = rows.filter(HAS_LABEL), len(digests)
     ids, units = labelled["id"].to_numpy(), labelled["unit"].to_numpy()
     strata = pa.array(kind.strata(label_list(labelled["label"])), pa.string()).dictionary_encode().indices.to_numpy()
