@@ -1,4 +1,4 @@
-"""Which training rows a fit sees. A subset depends on the rows, m and the seed, and on nothing else."""
+"""Draws the training rows that a fit sees. A random subset depends on the rows, m and the seed alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
