@@ -21,7 +21,6 @@ from libnbl.analysis.metric import choose_metric
 from libnbl.arrays import Floats, Integers
 from libnbl.curves.design import FOLDS, Design
 from libnbl.curves.evaluation import Evaluation
-from libnbl.curves.fitting import fit_head
 from libnbl.curves.metrics import error_metrics, unpack_correct
 from libnbl.curves.targets import Target
 from libnbl.errors import InputError
@@ -89,7 +88,7 @@ def advice_covers(data: Data, labels: int, draw: int, seeds: int) -> bool:
     stated = error_of_choice(curves, m, FOLDS / (FOLDS - 1), 0 if is_balanced else 1 - is_scored.mean())
     if is_balanced:  # It is the mean over the classes that were scored.
         fresh = fresh[np.isin(data.codes[fresh], classes[codes[is_scored]])]
-    saved = fit_head(heads[chosen], evaluation.features, design.target, design.labelled)
+    saved = design.target.fit(heads[chosen], evaluation.features, design.labelled)
     predicted = classes[saved.predict(data.features[fresh])]
     truth = error_metrics(predicted, data.codes[fresh])[metric]
     covers = stated.low <= truth <= stated.high
