@@ -13,7 +13,7 @@ from libnbl.blocks import spool
 from libnbl.blocks.rows import Rows
 from libnbl.blocks.spool import Spool
 from libnbl.blocks.team import Worker
-from libnbl.heads import pool, semi
+from libnbl.heads import logistic_cv, pool, semi
 from libnbl.theory import head_bounds
 from libnbl.theory.diagnostics import diagnose
 
@@ -81,6 +81,19 @@ def test_every_linear_head_gives_the_probabilities_of_its_whole_fit(digits, head
     whole, blocked = (fit(each, labels, ROWS).predict_proba(test) for each in (X, in_blocks(X, threads=2)))
     assert np.abs(whole - blocked).max() < tolerance
     assert np.array_equal(X, before)
+
+
+@pytest.mark.parametrize("arrange", [np.asarray, in_blocks])
+def test_lr_cv_finds_a_small_best_c_as_exact_folds_do(arrange, monkeypatch):
+    random = np.random.default_rng(0)
+    y = random.choice(6, 6000, p=[0.6, 0.25, 0.1, 0.04, 0.007, 0.003])
+    X = (0.25 * random.normal(size=(6, 128))[y] + random.normal(size=(6000, 128))).astype(np.float32)
+    head, rows = libnbl.LogisticRegressionCV(class_weight="balanced"), np.arange(len(y))
+    found = head.fit_rows(arrange(X), y, rows).predict_proba(X)
+    monkeypatch.setattr(logistic_cv, "_PATH_TOLERANCE", 1e-6)
+    exact = head.fit_rows(X, y, rows).predict_proba(X)
+    assert head.C_ < 0.1
+    assert np.abs(found - exact).mean() < 1e-3
 
 
 def test_semi_loses_nothing_by_searching_for_a_sample_of_many_labels(digits, monkeypatch):

@@ -55,6 +55,7 @@ class LogisticRegressionCV(CalibratedHead):
     ['cat', 'dog']
     """
 
+    version = 2
     depends_on = (LogisticRegression,)
     holds_all_scores = True
     uses_solver = True

@@ -69,9 +69,14 @@ class LogisticObjective:
             rows.stored, make, labels, sample_weight, values_per_row=values_per_row(rows.width, class_count)
         )
         self.curvature: Any = None
-        self.iteration = 0
-        point = self.xp.zeros((class_count, rows.width + 1), dtype=like.dtype, device=like.device)
-        point[:, -1] = beside(self._first_intercepts(labels, sample_weight), like)
+        self._start = beside(self._first_intercepts(labels, sample_weight), like)
+        self.restart()
+
+    def restart(self) -> None:
+        """Go back to zero weights and the intercepts of the class shares."""
+        like, self.iteration = self.rows.offset, 0
+        point = self.xp.zeros((len(self._start), self.rows.width + 1), dtype=like.dtype, device=like.device)
+        point[:, -1] = self._start
         self._jump(Keyed(START, point))
 
     def _first_intercepts(self, labels: Array, sample_weight: Floats | None) -> Floats:

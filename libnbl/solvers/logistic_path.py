@@ -1,4 +1,4 @@
-"""Logistic regression on one set of rows, for one C after another, each from the last solution."""
+"""Logistic regression on one set of rows, for one C after another. A larger C starts from the last solution."""
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -101,6 +101,11 @@ class LogisticPath:
     @np.errstate(over="ignore", invalid="ignore")
     def _descend(self, C: float, tolerance: float, max_iterations: int, proved_gap: Callable[[], float] | None) -> None:
         strength = self.objective.strength_for(C)
+        if strength < self.reached:
+            # The tolerance is a share of what the search has gained. Shrinking large weights gains so much that it
+            # would stop with the small ones still wrong, and a temperature then magnifies their errors.
+            self.objective.restart()
+            self.reached = 0.0
         self.objective.prepare_for(strength)
         self.iterations = 0
         for stage in self._stages(strength):
