@@ -54,6 +54,7 @@ FORMATS = SEEKABLE | {
     "fortran.npy": lambda path, X, y: save_npy(path, np.asfortranarray(X), y),
     "compressed.npz": lambda path, X, y: np.savez_compressed(path, X=X, y=y),
     "fortran.npz": lambda path, X, y: np.savez_compressed(path, X=np.asfortranarray(X), y=y),
+    "columns.h5": lambda path, X, y: save_hdf5(path, X.astype(">f8"), y, chunks=(len(X), 1)),
     "chunked.h5": lambda path, X, y: save_hdf5(path, X, y, chunks=(17, 4), compression="lzf"),
     "lists.parquet": save_lists,
     "wide.parquet": lambda path, X, y: frame(X, y).to_parquet(path),

@@ -232,11 +232,13 @@ class _Chunked(Matrix):
         with self.source(), _hdf5_root(self.source.path) as root:
             array, size = root[self.name], block_rows(self.shape[1])
             # Whole chunks are read where memory allows, so that none is unpacked twice.
-            chunk = min(array.chunks[0], _MOST_BLOCKS_PER_CHUNK * size) if array.chunks else 1
+            most = max(1, _MOST_BLOCKS_PER_CHUNK * size * 4 // max(4, array.dtype.itemsize))
+            chunk = min(array.chunks[0], most) if array.chunks else 1
             step = chunk * max(1, size // chunk)
             for start in range(0, len(self), step):
                 values = array[start : start + step]
                 yield from map(as_float32, np.split(values, range(size, len(values), size)))
+                del values  # Never two in memory.
 
 
 @contextmanager
