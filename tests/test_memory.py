@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import platform
+import re
 
 import numpy as np
 import pytest
@@ -61,7 +62,17 @@ def test_a_head_that_needs_all_rows_at_once_is_refused_before_any_work(table, tm
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("size", ["lots", "3", "-1G", 0, "100M"])
+def test_a_refusal_names_a_cap_that_is_enough(table, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "held_now", lambda: 20 * GIB)
+    monkeypatch.setattr(memory, "_available", lambda: 100 * GIB)
+    settings = {"dataset": table, "set": {"heads": ["nb", "knn", "auto"]}, "out": tmp_path}
+    with pytest.raises(InputError, match="raise --memory to") as refusal:
+        libnbl.plan(**settings, memory="500M")
+    enough = re.search(r"to (\d+M)", str(refusal.value))[1]
+    assert libnbl.plan(**settings, memory=enough).placement.memory > 20 * GIB
+
+
+@pytest.mark.parametrize("size", ["lots", "3", "-1G", 0, "100M", "2G,5"])
 def test_a_cap_that_cannot_be_meant_is_refused(size, tmp_path):
     with pytest.raises(InputError, match="--memory"):
         libnbl.plan("demo", out=tmp_path, memory=size)

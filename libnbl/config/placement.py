@@ -1,6 +1,7 @@
 """Where a study runs and where its files go. Nothing here changes a result."""
 
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -66,10 +67,13 @@ def resolve_placement(
 def _cap(size: int | str | None) -> int | None:
     if size is None:
         return None
+    unclear = InputError(f"--memory must be a size such as 3G or 1500M, not {size!r}")
+    if isinstance(size, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*\w*\s*", size):  # Pydantic reads 1,5G as 1.
+        raise unclear
     try:
         cap = int(TypeAdapter(ByteSize).validate_python(size))
     except ValidationError:
-        raise InputError(f"--memory must be a size such as 3G or 1500M, not {size!r}") from None
+        raise unclear from None
     if cap < _LIBRARIES:
         raise InputError(f"--memory {size} is less than the 500M that the libraries take; give a size such as 3G")
     return cap + max(0, psutil.Process().memory_info().rss - _LIBRARIES)

@@ -83,16 +83,16 @@ def check_cap(plan: Plan) -> None:
 def check_memory(plan: Plan, room: int, widths: Mapping[str, int]) -> None:
     """Refuse a plan with work that cannot be done in `room` bytes. `widths` has those of features yet to be stored."""
     is_capped = plan.placement.memory and not is_on_a_cluster(plan)
-    fix = "raise --memory" if is_capped else "use a machine with more memory"
-    there_is = f"{'--memory leaves' if is_capped else 'a worker has'} {memory.in_words(room)} for it"
-    for label, size in _network_memory(plan).items():
-        if is_capped and size > room:
-            raise InputError(f"the backbone {label} needs about {memory.in_words(size)}, and {there_is}; {fix}")
-    for feature_set, work, cost in sorted(_costs(plan, widths, 1), key=lambda each: -each[2].least_memory):
+    needs = [(size, f"the backbone {label}", "") for label, size in _network_memory(plan).items() if is_capped]
+    for feature_set, work, cost in _costs(plan, widths, 1):
         # A classifier may keep or convert its rows. A cap is a promise, so there two more copies are allowed for.
         if (needed := cost.least_memory * (2 if is_capped and not cost.blocks else 1)) > room:
             what = f"the head {work.cell['head']}" if "head" in work.cell else f"the task {work.name}"
-            if not cost.blocks:
-                what, fix = f"{what} cannot work in blocks of rows, so it", f"{fix}, or use nb, lr, lr-cv, lda or auto"
-            cause = f"{what} needs about {memory.in_words(needed)}, and {there_is}"
-            raise InputError(f"{feature_set.data.spec.label}: {cause}; {fix}")
+            why = "" if cost.blocks else " cannot work in blocks of rows, so it"
+            instead = "" if cost.blocks else ", or use nb, lr, lr-cv, lda or auto"
+            needs.append((needed, f"{feature_set.data.spec.label}: {what}{why}", instead))
+    needed, what, instead = max(needs, key=lambda need: need[0], default=(0, "", ""))
+    if needed > room:
+        there_is = f"{'--memory leaves' if is_capped else 'a worker has'} {memory.in_words(room)} for it"
+        fix = f"raise --memory to {memory.cap_for(needed)}" if is_capped else "use a machine with more memory"
+        raise InputError(f"{what} needs about {memory.in_words(max(needed, 1e6))}, and {there_is}; {fix}{instead}")

@@ -1,5 +1,6 @@
 """How much memory a run on this machine may take."""
 
+import math
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,11 @@ def ceiling(cap: int | None) -> int:
 def room_under(most: int) -> int:
     """Give the bytes that work may add to what this process holds now, if it is to stay under `most`."""
     return max(1, int(_USABLE_SHARE * (most - held_now() - _RESERVE)))
+
+
+def cap_for(room: int) -> str:
+    """Give a `--memory` that leaves this much room, rounded up since a process never holds quite the same twice."""
+    return f"{math.ceil((held_now() + _RESERVE + room / _USABLE_SHARE) / 1e8 + 0.5) * 100}M"
 
 
 def address_limit() -> int | None:
