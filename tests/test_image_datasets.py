@@ -13,6 +13,7 @@ from support import digit_files, digit_folder, plan_of, require, split_by_class,
 from libnbl.cache.shelf import Shelf
 from libnbl.datasets import builtin, open_dataset
 from libnbl.datasets.images import decode
+from libnbl.datasets.parquet import images_in
 from libnbl.engine.data.splits import record_sides
 from libnbl.errors import InputError
 from libnbl.hashing import digest_bytes
@@ -118,6 +119,14 @@ def write_hub_parquet(path, contents, numbers, names=None, column="label", **opt
         table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": described}})})
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path, **options)
+
+
+def test_a_parquet_file_with_a_damaged_page_is_named(tmp_path):
+    pq.write_table(pa.table({"image": [b"one", b"two"], "label": [0, 1]}), path := tmp_path / "train.parquet")
+    with path.open("r+b") as file:
+        file.write(b"PAR1" + 20 * b"\xff")
+    with pytest.raises(OSError, match=r"cannot read .*train\.parquet, which may be damaged"):
+        list(images_in(path))
 
 
 def test_parquet_classes_are_matched_by_name_and_any_rows_can_be_read(tmp_path):

@@ -139,6 +139,8 @@ def _open(path: Location) -> Iterator[pq.ParquetFile]:
             yield file
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
+    except OSError as error:  # Arrow raises this for a damaged page as for a lost connection, and names no file.
+        raise OSError(f"cannot read {path}, which may be damaged or have changed: {first_line(error)}") from error
 
 
 def _holds_images(kind: pa.DataType) -> bool:

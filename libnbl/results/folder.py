@@ -73,6 +73,8 @@ class OutputFolder:
 
     def check(self, names: Iterable[str]) -> None:
         """Refuse a folder of someone else's, or one in which a file of someone else's has one of these names."""
+        if not is_output_folder(self.path) and self.path.is_file():
+            raise InputError(f"{self.path} is a file; give --out a new or empty folder")
         if not is_output_folder(self.path) and (foreign := _foreign_entries(self.path)):
             raise InputError(
                 f"{self.path} holds files that libnbl did not write ({some(foreign, 3)}); "

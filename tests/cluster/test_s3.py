@@ -48,6 +48,8 @@ def test_a_study_lives_in_s3_and_only_its_own_objects_are_touched(s3, tmp_path, 
     s3.put_object(Bucket="nbl", Key="runs/theirs/deep/notes.txt", Body=b"mine")
     with pytest.raises(InputError, match="s3://nbl/runs/theirs holds files that libnbl did not write"):
         libnbl.run(study, out="s3://nbl/runs/theirs", progress=False)
+    with pytest.raises(InputError, match=r"notes\.txt is a file"):
+        libnbl.run(study, out="s3://nbl/runs/theirs/deep/notes.txt", progress=False)
     with pytest.raises(InputError, match="s3://nbl/nothing does not exist"):
         libnbl.plan(dataset="s3://nbl/nothing", backbone="pixels", out=OUT)
     before = objects(s3)
