@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import timm
 import torch
@@ -39,7 +40,7 @@ def plain_loop(contents: list[bytes]) -> tuple[Any, float]:
 
 
 def through_nbl(source: Path, images: int, folder: Path, workers: int) -> tuple[Measured, float]:
-    """The whole command, and the images per second between its probe and its last shard."""
+    """The whole command, and the images per second between its first shard and its last."""
     folder.mkdir()
     pq.write_table(pq.read_table(source).slice(0, images), folder / "images.parquet")
     study = [
@@ -50,7 +51,7 @@ def through_nbl(source: Path, images: int, folder: Path, workers: int) -> tuple[
         "--set=seeds=1",
     ]
     env = os.environ | {"RAY_OVERRIDE_RESOURCES": f'{{"CPU": {workers}}}'}
-    measured = measured_run(*study, "--out", folder, env=env)
+    measured = measured_run(*study, "--out", folder / "out", "--cache", folder / "cache", env=env)
     written = [path.stat().st_mtime for path in folder.glob("cache/features/**/*.parquet")]
     rate = images / (max(written) - min(written))
     print(
@@ -71,10 +72,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         small, one_worker_rate = through_nbl(given.file, given.images // 10, Path(scratch, "small"), 1)
         large, rate = through_nbl(given.file, given.images, Path(scratch, "large"), cores)
-        features, _ = cached_features(f"parquet:{scratch}/large/images.parquet", "resnet", f"{scratch}/large/cache")
-        assert features.store is not None
-        assert features.precision is not None
-        ours = features.store.assemble(features.precision, pa.chunked_array([list(map(digest_bytes, contents))]))
+        cached, _ = cached_features(f"parquet:{scratch}/large/images.parquet", "resnet", f"{scratch}/large/cache")
+        rows = pc.index_in(pa.array(map(digest_bytes, contents)), cached.data.rows["id"]).to_numpy()
+        ours, precision = cached.features.take(rows), cached.provenance["precision"]
     needed = 4 if torch.cpu.get_capabilities().get("avx512_bf16") else 1.7
     ratio, cosine, growth = (
         given.images / large.seconds / plain_rate,
@@ -83,8 +83,7 @@ def main() -> int:
     )
     verdicts = [
         verdict(
-            f"the whole command is {ratio:.2f}x the plain loop, in {features.precision} (at least {needed}x)",
-            ratio >= needed,
+            f"the whole command is {ratio:.2f}x the plain loop, in {precision} (at least {needed}x)", ratio >= needed
         ),
         verdict(f"the lowest cosine to the plain loop is {cosine:.6f} (at least 0.999)", cosine >= 0.999),
         verdict(f"ten times the images take {growth:.2f}x the memory in a worker (at most 1.15x)", growth <= 1.15),

@@ -101,7 +101,7 @@ def evaluation_of(tmp_path, evaluation="holdout", **parts):
         np.savez(tmp_path / f"{name}.npz", X=X, y=y)
     settings = ["heads=auto", f"evaluation={evaluation}", "seeds=1"]
     ((feature_set, _),) = plan_of(out=tmp_path / "out", datasets=[f"features:{tmp_path}"], settings=settings).agendas
-    return assemble(feature_set.features, feature_set.data.design, True, Allocation())
+    return assemble(feature_set.features, feature_set.data.design, True, True, Allocation())
 
 
 @pytest.mark.parametrize("name", [name for name, kind in HEADS.items() if not kind.knows_classes])

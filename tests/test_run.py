@@ -211,10 +211,11 @@ def test_a_fit_that_always_fails_is_reported_while_the_others_finish(digits, tmp
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_before_any_extraction(resnet18, tmp_path):
-    weights = plan_of(study="demo", out=tmp_path, backbones=[resnet18]).jobs[0].extraction.backbone.weights
+    out = tmp_path / "out"
+    weights = plan_of(study="demo", out=out, backbones=[resnet18]).jobs[0].extraction.backbone.weights
     backbones = f'backbones=["pixels", {{ name = "timm:resnet34", checkpoint = "{weights}" }}]'
-    assert "does not fit resnet34" in nbl("run", "demo", "--set", backbones, "--out", tmp_path, code=2).splitlines()[-1]
-    assert not stored_keys(tmp_path, "features")
+    assert "does not fit resnet34" in nbl("run", "demo", "--set", backbones, "--out", out, code=2).splitlines()[-1]
+    assert not stored_keys(out, "features")
 
 
 def test_a_study_under_a_cap_on_addresses_does_without_ray():
