@@ -341,6 +341,63 @@ def test_a_functions_identity_covers_modules_and_settings_from_elsewhere(tmp_pat
     assert len(set(seen)) == 3
 
 
+def hooked(tmp_path, hook, before=""):
+    """Resolve a small network with this expression as a hook. The expression sees `maps`, and `setting()`."""
+    code = f"""
+import numpy as np, torch, types
+from torch import nn
+def setting():
+    return open("{tmp_path}/setting").read()
+def build():
+    net = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.ReLU())
+    {before}
+    net[0].register_forward_hook(lambda layer, inputs, maps: {hook})
+    return net
+"""
+    return backbone(f"python:{write(tmp_path / 'hooked.py', code.encode())}:build", input_size=32)
+
+
+@pytest.mark.parametrize(
+    ("before", "hook"),
+    [
+        ("net.act = [torch.tanh, torch.sigmoid][int(setting())]", "net.act(maps)"),
+        ("shift = float(setting())", "maps + shift"),
+        ("net.config = types.SimpleNamespace(shift=int(setting()))", "torch.add(maps, other=net.config.shift)"),
+        ("net.shift = torch.tensor(float(setting()))", "maps + net.shift.to(maps.device)"),
+        ("shift = np.float32([setting()])", "maps + torch.from_numpy(shift)"),
+        ("", "maps * maps.max().item() + int(setting())"),
+    ],
+)
+def test_a_functions_identity_covers_a_setting_by_any_route_to_the_forward_pass(before, hook, tmp_path):
+    seen = []
+    for setting in "001":
+        (tmp_path / "setting").write_text(setting)
+        seen.append(hooked(tmp_path, hook, before).identity())
+    assert seen[0] == seen[1] != seen[2]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_functions_identity_covers_the_weights_of_a_frozen_torchscript_file(tmp_path):
+    file = write(tmp_path / "frozen.py", f"import torch\nbuild = lambda: torch.jit.load('{tmp_path}/net.pt')".encode())
+    seen = []
+    for bias in (0, 0, 1):
+        net = torch.nn.Conv2d(3, 4, 8, 8).eval()
+        net.load_state_dict({"weight": torch.ones(4, 3, 8, 8), "bias": torch.full([4], bias)})
+        torch.jit.freeze(torch.jit.script(net)).save(tmp_path / "net.pt")
+        seen.append(backbone(f"python:{file}:build", input_size=32).identity())
+    assert seen[0] == seen[1] != seen[2]
+
+
+@pytest.mark.parametrize(
+    "hook",
+    ["nn.functional.batch_norm(maps, None, None, training=True)", "maps - maps.mean()", "nn.functional.dropout(maps)"],
+)
+def test_a_function_whose_features_are_random_or_depend_on_the_batch_is_refused(hook, tmp_path):
+    hooked(tmp_path, "nn.functional.group_norm(drop(maps), 2)", "net.append(drop := nn.Dropout())").check()
+    with pytest.raises(InputError, match="random or depend on the rest of its batch"):
+        hooked(tmp_path, hook).check()
+
+
 def test_a_saved_head_runs_no_code_unless_trusted(net, tmp_path):
     net.write_text(f"{NETWORK}\nopen('{tmp_path}/ran', 'w').close()")
     spec = BackboneSpec(name=f"python:{net}:build")

@@ -8,7 +8,7 @@ from libnbl.backbones.backbone import NetworkBackbone
 from libnbl.backbones.preprocessing import IMAGENET, Preprocessing
 from libnbl.backbones.providers.provider import Provider, as_json, common_fields
 from libnbl.backbones.spec import BackboneSpec
-from libnbl.errors import InputError
+from libnbl.errors import InputError, first_line
 from libnbl.files import expand_home
 
 if TYPE_CHECKING:
@@ -42,7 +42,18 @@ class PythonBackbone(NetworkBackbone):
         return self.tensor_bytes
 
     def check(self) -> None:
-        self.network()  # The user's code may not expect the meta device.
+        from libnbl.backbones.providers.python_layers import treats_images_apart
+
+        network = self.network()  # The user's code may not expect the meta device.
+        try:
+            is_sound = treats_images_apart(network)
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"{self.architecture} fails on a batch of two images: {first_line(error)}") from error
+        if not is_sound:
+            raise InputError(
+                f"{self.file}:{self.architecture} gives an image features that are random or depend on the rest of its "
+                "batch; in eval mode it must use no dropout, and no statistics of the batch"
+            )
 
     def build(self) -> "Layers":
         from libnbl.backbones.providers.python_layers import call_function

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 
 from libnbl.backbones.checkpoints import load_weights
 from libnbl.backbones.layers import Final, Layers, TimmLayers, Tokens
+from libnbl.backbones.providers.python_calls import constant_calls, digest_tensor
+from libnbl.backbones.readout import Readout
 from libnbl.backbones.torch_settings import exact_inference, own_random_numbers
 from libnbl.errors import InputError, first_line, unknown_name
-from libnbl.hashing import digest_bytes, digest_file, digest_values
+from libnbl.hashing import digest_file, digest_values
 from libnbl.user_code import importing_from, own_modules
 
 if TYPE_CHECKING:
@@ -42,7 +45,7 @@ class UserLayers(Layers):
 
 
 class UserNetwork(NamedTuple):
-    """The user's module, the digest of its code and tensors, and the size of those tensors."""
+    """The user's module, the digest of its code, tensors and calls, and the size of those tensors."""
 
     layers: Layers
     content: str
@@ -68,18 +71,36 @@ def call_function(backbone: "PythonBackbone") -> UserNetwork:
     model.to("cpu", torch.float32)
     if backbone.weights:
         load_weights(model, backbone)
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    digests = {
-        key: digest_bytes(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-        for key, tensor in tensors.items()
-    }
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers()) | _frozen_tensors(model)
+    digests = {key: digest_tensor(tensor) for key, tensor in tensors.items()}
     code = [digest_file(path) for path in (file, *imported)]
     settings = [_plain(names), *([type(each).__name__, _plain(vars(each))] for each in model.modules())]
     layers = (
         TimmLayers(model) if hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head") else UserLayers(model)
     )
-    content = digest_values(code, repr(settings), digests)
+    calls = constant_calls(model.eval(), backbone.preprocessing.size, tensors)
+    content = digest_values(code, repr(settings), digests, calls)
     return UserNetwork(layers, content, sum(tensor.nbytes for tensor in tensors.values()))
+
+
+def treats_images_apart(network: Readout) -> bool:
+    """Tell whether the sample image keeps its features when it is given again, beside a very different image."""
+    with exact_inference("cpu"):
+        again, other = network(torch.cat([network.sample, network.sample.flip(3) / 4 + 1]))
+    alone = network.sample_features[0]
+    # The margins allow for rounding, and for a module that quantises each batch by that batch's range.
+    return not (again - alone).norm() > 0.05 * (other - alone).norm() + 1e-4 * alone.norm()
+
+
+def _frozen_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the constants of the model's TorchScript code, which is where `torch.jit.freeze` puts the weights."""
+    found: dict[str, torch.Tensor] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            with suppress(AttributeError, RuntimeError):  # A container has no code.
+                constants = module.code_with_constants[1].const_mapping
+                found |= {f"{name}:{key}": each.to_dense() for key, each in constants.items() if torch.is_tensor(each)}
+    return found
 
 
 def _plain(value: object, depth: int = 4) -> object:
