@@ -55,6 +55,26 @@ def test_the_store_is_opened_again_after_every_change_that_it_should_show(tmp_pa
     assert (out / "report.html").read_bytes() == page
     assert json.loads((out / "advice.json").read_text())["datasets"]
 
+    # MLflow's copies come back too.
+    def copies():
+        return {file: file.name == "MLmodel" or file.read_bytes() for file in study.rglob("*") if file.is_file()}
+
+    client = tracked_runs(out)[0]
+    (current,) = client.search_runs(
+        [client.get_experiment_by_name("rows").experiment_id], "tags.kind = 'study'", max_results=1
+    )
+    study = out / "artifacts" / current.info.run_id / "artifacts"
+    whole = copies()
+    for damage in (
+        lambda: (study / "report.html").write_text("mine"),
+        (study / "model/MLmodel").unlink,
+        lambda: (study / "model/head.parquet").write_text("mine"),
+        lambda: shutil.rmtree(out / "artifacts"),
+    ):
+        damage()
+        assert [opens_store(), opens_store()] == [True, False]
+        assert copies() == whole
+
     behind = (out / "mlflow.db").read_bytes()
     np.savez(table, X=X, y=1 - y)
     assert [opens_store(), opens_store()] == [True, False]

@@ -47,7 +47,7 @@ class Experiments:
         if OWNER in experiment.tags or not self.is_own_store:
             return self.owns(experiment.tags)
         # Version 0.1 did not tag its experiments. They hold its runs, and keep their files in a folder's artifacts/.
-        location = _local_path(experiment.artifact_location)
+        location = local_path(experiment.artifact_location)
         return bool(location and location.name == ARTIFACTS) and any(
             self.owns(run.data.tags) for run in self._all_runs(experiment)
         )
@@ -132,13 +132,13 @@ class Experiments:
         """Studies share an experiment of a shared store, unless its files would land in another output folder."""
         if self.is_own_store:
             return self._is_here(experiment) and self.owns_experiment(experiment)
-        location = _local_path(experiment.artifact_location)
+        location = local_path(experiment.artifact_location)
         if not self.artifact_root or not location or location.name != ARTIFACTS or self._is_here(experiment):
             return True
         return OWNER not in experiment.tags and location.parent.exists() and not is_output_folder(location.parent)
 
     def _is_here(self, experiment: Any) -> bool:
-        location = _local_path(experiment.artifact_location)
+        location = local_path(experiment.artifact_location)
         return location is not None and location.resolve() == (self.out / ARTIFACTS).resolve()
 
     def _all_runs(self, experiment: Any) -> list[Any]:
@@ -147,6 +147,7 @@ class Experiments:
         return every_page(self.client.search_runs, [experiment.experiment_id], run_view_type=ViewType.ALL)
 
 
-def _local_path(uri: str) -> Path | None:
+def local_path(uri: str) -> Path | None:
+    """Return the path that a `file:` URI names, or None for any other URI."""
     parts = urlparse(uri)
     return Path(url2pathname(parts.path)) if parts.scheme == "file" else None

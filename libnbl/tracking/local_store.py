@@ -18,7 +18,7 @@ import psutil
 from libnbl.downloads import download_folder
 from libnbl.errors import InputError
 from libnbl.files import replacing
-from libnbl.hashing import digest_file
+from libnbl.hashing import digest_file, digest_values
 
 DATABASE, ARTIFACTS = "mlflow.db", "artifacts"
 # SQLite keeps unfinished writes in files that are named after the database.
@@ -55,10 +55,15 @@ def has_store(out: Path) -> bool:
 
 
 def store_digest(out: Path) -> str | None:
-    """Name the content of the folder's database. None if it is missing, or if a journal may hold more."""
+    """Name the state of the folder's store. None if the database is missing, or if a journal may hold more.
+
+    The artifacts of every earlier run are kept, so they count by their sizes and times and are not read.
+    """
     with suppress(OSError):
         if not any(Path(f"{out / DATABASE}{suffix}").exists() for suffix in _JOURNALS):
-            return digest_file(out / DATABASE)
+            files = {str(file): file.stat() for file in (out / ARTIFACTS).rglob("*") if file.is_file()}
+            states = {name: (status.st_size, status.st_mtime_ns) for name, status in files.items()}
+            return digest_values(digest_file(out / DATABASE), states)
     return None
 
 

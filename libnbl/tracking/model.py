@@ -9,12 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from libnbl.datasets.sequences import COLUMNS
+from libnbl.hashing import digest_file
 from libnbl.results.columns import columns_for
 from libnbl.results.saved_head import SavedHead
 
 # The packages whose versions can change a prediction. libnbl's own requirements bring the rest.
 _PINNED = ("libnbl", "mlflow", "numpy", "pillow", "torch", "timm")
 _PINNED_FOR_FAMILY = {"open_clip": "open-clip-torch", "hf": "transformers"}
+_HEAD = "head.parquet"
+_OTHER_FILES = ("MLmodel", "requirements.txt", "python_env.yaml", "conda.yaml")
+
+
+def holds_model(folder: Path, head_file: Path) -> bool:
+    """Tell whether a folder has all of a model's files, and this very head."""
+    return all((folder / name).is_file() for name in _OTHER_FILES) and is_copy(folder / _HEAD, head_file)
+
+
+def is_copy(copy: Path, file: Path) -> bool:
+    return copy.is_file() and digest_file(copy) == digest_file(file)
 
 
 def write_model(head_file: Path, folder: Path) -> list[Path]:
@@ -22,7 +34,7 @@ def write_model(head_file: Path, folder: Path) -> list[Path]:
     from mlflow.models import Model
 
     head, python = SavedHead.load(head_file), platform.python_version()
-    shutil.copyfile(head_file, folder / "head.parquet")
+    shutil.copyfile(head_file, folder / _HEAD)
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in _requirements(head)))
     # JSON is valid YAML.
     environment = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
@@ -33,7 +45,7 @@ def write_model(head_file: Path, folder: Path) -> list[Path]:
     model.add_flavor(
         "python_function",
         loader_module="libnbl.study.prediction",
-        data="head.parquet",
+        data=_HEAD,
         env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},
         python_version=python,
     )

@@ -1,13 +1,14 @@
 """Writes a study's runs to an experiment, adding only what the store lacks."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from libnbl.hashing import digest_values
 from libnbl.tracking.appearance import EXPERIMENT_TAGS, as_markdown, short_name
-from libnbl.tracking.experiments import KEY, OWNER, Experiments
-from libnbl.tracking.model import write_model
+from libnbl.tracking.experiments import KEY, OWNER, Experiments, local_path
+from libnbl.tracking.model import holds_model, is_copy, write_model
 from libnbl.tracking.runs import Run
 
 # The tags that hold a `Run`'s digests. Stored runs have these names, so they cannot change.
@@ -90,6 +91,7 @@ class RunWriter:
             if tag in tags:
                 client.delete_tag(run_id, tag)
         if tags.get(_CONTENT) == content and earlier.info.status != "RUNNING":
+            self._restore_files(earlier.info, run)
             return
         # Version 0.1 began a run's name with its dataset. A name that the user chose stays.
         if OWNER not in tags and earlier.info.run_name.startswith(f"{run.subject.get('dataset')} / "):
@@ -119,13 +121,23 @@ class RunWriter:
             for label, digest in run.datasets.items()
         ]
         client.log_inputs(run_id, [DatasetInput(dataset) for dataset in datasets])
-        for name, file in run.artifacts.items():
-            client.log_artifact(run_id, str(file), "/".join(PurePosixPath(name).parts[:-1]) or None)
-        for name, head in run.models.items():
+        self._upload(run_id, run.artifacts, run.models)
+        client.set_terminated(run_id, run.status)
+
+    def _restore_files(self, info: Any, run: Run) -> None:
+        """Write again those of a run's files in the folder's own store that were deleted or changed."""
+        if self._experiments.is_own_store and (stored := local_path(info.artifact_uri)):
+            artifacts = {name: file for name, file in run.artifacts.items() if not is_copy(stored / name, file)}
+            models = {name: head for name, head in run.models.items() if not holds_model(stored / name, head)}
+            self._upload(info.run_id, artifacts, models)
+
+    def _upload(self, run_id: str, artifacts: Mapping[str, Path], models: Mapping[str, Path]) -> None:
+        for name, file in artifacts.items():
+            self._client.log_artifact(run_id, str(file), "/".join(PurePosixPath(name).parts[:-1]) or None)
+        for name, head in models.items():
             with tempfile.TemporaryDirectory() as scratch:
                 for file in write_model(head, Path(scratch)):
-                    client.log_artifact(run_id, str(file), name)
-        client.set_terminated(run_id, run.status)
+                    self._client.log_artifact(run_id, str(file), name)
 
 
 def _note_tags(tags: dict[str, str], description: str) -> dict[str, str]:
