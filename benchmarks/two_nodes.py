@@ -73,7 +73,7 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
         return found
 
     one = min([await timed(name, 1, rows) for name in ("one node", _IN_BLOCKS)], key=lambda run: run["seconds"])
-    fewer = await timed("a quarter of the rows", 2, rows // 4)
+    fewer = await timed("half of the rows", 2, rows // 2)
     two, losing = await timed("two nodes", 2, rows), asyncio.create_task(timed("one node lost", 2, rows))
     while not ((folder / "one node lost").exists() or losing.done()):
         await asyncio.sleep(0.1)
@@ -83,7 +83,7 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
     few, many = (
         [np.median(run["sizes"][kind]) for kind in ("try_step", "gradient", "hessians")] for run in (fewer, two)
     )
-    for count, (step, gradient, refresh) in ((rows // 4, few), (rows, many)):
+    for count, (step, gradient, refresh) in ((rows // 2, few), (rows, many)):
         print(f"{count:9,} rows: {step + gradient:,.0f} bytes an iteration, {refresh:,.0f} for a new preconditioner")
     gap, speed = max(abs(run["value"] / one["value"] - 1) for run in (two, lost)), one["seconds"] / two["seconds"]
     met = [
@@ -97,7 +97,7 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"rows": 300_000, "width": 1024, "classes": 100}.items():
+    for name, default in {"rows": 400_000, "width": 1024, "classes": 150}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     X, y = made_up(given.rows + _TEST_ROWS, given.width, given.classes)

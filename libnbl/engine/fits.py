@@ -21,7 +21,7 @@ from libnbl.heads.calibrated import CalibratedHead
 from libnbl.heads.calibration import SAMPLED_SCORES
 from libnbl.heads.head import Head
 from libnbl.heads.pool import MOST_ROWS
-from libnbl.solvers.logistic_objective import values_per_row
+from libnbl.solvers.logistic_objective import preconditioner_bytes, values_per_row
 
 _SECONDS_PER_CALL = 0.004
 _SECONDS_PER_VALUE = 4e-9  # To gather and scale one feature of one row.
@@ -92,8 +92,9 @@ def fit_cost(head: Head, rows: int, width: int, classes: int, test_rows: int, po
     serial += rows * _SECONDS_PER_ROW + (1 + head.cost) * held_out * _SECONDS_PER_SCORE
     kept = head.uses_solver * 4 * rows * (width + values_per_row(width, classes))
     tested = test_rows * classes if test_rows * classes <= MOST_SCORES_FOR_AUROC else 0
-    leading = 4 * copies * 2 * BLOCK_VALUES + 200 * weights + 20 * tested + 80 * held_out + _BYTES_PER_ROW * rows
+    leading = 4 * copies * 2 * BLOCK_VALUES + 100 * weights + 20 * tested + 80 * held_out + _BYTES_PER_ROW * rows
     leading += head.uses_pool * _BYTES_FOR_A_POOL + 32 * bool(held_out) * min(rows, width) ** 2
+    leading += 3 * preconditioner_bytes(width, classes)
     blocks = BlockCost(serial, (4 + iterations) * _BYTES_PER_WEIGHT_AND_ITERATION * weights, kept)
     return cost._replace(least_memory=min(memory, leading), blocks=blocks)
 

@@ -15,10 +15,11 @@ from libnbl.curves.fitting import Outcome, failed
 from libnbl.engine.executor import Allocation, Stranded
 from libnbl.engine.work import Work
 from libnbl.hashing import digest_values
+from libnbl.solvers.logistic_objective import preconditioner_bytes
 from libnbl.solvers.logistic_path import PLACEMENT
 
 # A thread has a few copies of its block, and of a result that has a value for each class and feature.
-_BYTES_PER_THREAD, _BYTES_PER_WEIGHT = 24 * BLOCK_VALUES, 100
+_BYTES_PER_THREAD, _BYTES_PER_WEIGHT = 24 * BLOCK_VALUES, 16
 _GPU_SHARE_KEPT = 0.8
 
 
@@ -71,7 +72,8 @@ def _team_for(evaluation: Any, work: Work, allocation: Allocation) -> Team | Non
 def local_worker(evaluation: Any, allocation: Allocation) -> Worker:
     """Build a worker for an evaluation's features, with as many threads as the cores and the memory allow."""
     features = evaluation.features
-    per_thread = _BYTES_PER_THREAD + _BYTES_PER_WEIGHT * features.shape[1] * len(evaluation.design.target.classes)
+    width, classes = features.shape[1], len(evaluation.design.target.classes)
+    per_thread = _BYTES_PER_THREAD + _BYTES_PER_WEIGHT * width * classes + 3 * preconditioner_bytes(width, classes)
     threads = max(1, min(allocation.cpus, allocation.memory // (2 * per_thread)))
     if allocation.gpus:
         from libnbl.backbones.gpu import find_gpu, on_gpu

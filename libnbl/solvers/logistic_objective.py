@@ -16,6 +16,7 @@ from libnbl.solvers.logistic_loss import LEAST_LOG_PROBABILITY, START, Keyed, Lo
 
 _STIFF_SHARE_REMOVED = 0.8
 _LEAST_RANK = 8
+_PRECONDITIONER_VALUES = 8_000_000
 _STIFFNESS_PER_DIRECTION = 300  # Over the classes, since more of them make a direction cheaper beside an iteration.
 _LEAST_STIFFNESS_TO_FOLLOW = 200
 _ARRAYS_PER_ROW = 5  # The margins and residuals, those of the step that is tried, and the margins' slopes.
@@ -30,17 +31,29 @@ def keyed(values: Tensor) -> Keyed:
     return Keyed(next(_KEYS), values)
 
 
-def rank_in_blocks(width: int) -> int:
+def rank_in_blocks(width: int, class_count: int) -> int:
     """Give the most directions that the preconditioner has when the rows are in blocks.
 
-    Its matrices are then at most nine times the size of a gradient, however many rows there are.
+    Its matrices are sent between workers. So they take at most 32 MB, or nine times the size of a gradient if that is
+    more, however many rows there are.
     """
-    return max(_LEAST_RANK, round(3 * math.sqrt(width)))
+    affordable = math.sqrt(max(_PRECONDITIONER_VALUES / class_count, 9 * width))
+    return max(_LEAST_RANK, round(min(affordable, _most_useful_rank(width))))
+
+
+def _most_useful_rank(width: int) -> float:
+    """Beyond this many directions, refreshing them costs more than the iterations that they save."""
+    return 8 * math.sqrt(width)
+
+
+def preconditioner_bytes(width: int, class_count: int) -> int:
+    """Give the size of the preconditioner's matrices when the rows are in blocks."""
+    return 4 * class_count * min(width, rank_in_blocks(width, class_count)) ** 2
 
 
 def values_per_row(width: int, class_count: int) -> int:
     """Count the numbers that the solver keeps for each row of a block, besides its features."""
-    return _ARRAYS_PER_ROW * class_count + rank_in_blocks(width) + 8
+    return _ARRAYS_PER_ROW * class_count + rank_in_blocks(width, class_count) + 8
 
 
 class LogisticObjective:
@@ -106,9 +119,8 @@ class LogisticObjective:
     def prepare_for(self, strength: float) -> None:
         """Give the preconditioner as many directions as are stiff, while it costs less than an iteration."""
         rows = self.rows
-        affordable: float = rank_in_blocks(rows.width)
-        if rows.is_whole:  # With very many rows, refreshing more directions costs more than the iterations they save.
-            affordable = min((rows.count * rows.width / 10) ** (1 / 3), 8 * math.sqrt(rows.width))
+        most = _most_useful_rank(rows.width) if rows.is_whole else rank_in_blocks(rows.width, len(self.point))
+        affordable = min((rows.count * rows.width / 10) ** (1 / 3), most)
         stiff = self.stiffness(strength) * max(len(self.point), 10) / _STIFFNESS_PER_DIRECTION
         rank = max(_LEAST_RANK, round(min(affordable, stiff)))
         if not self.curvature or min(rank, rows.width) >= 2 * self.curvature.rank:
@@ -159,7 +171,7 @@ class LogisticObjective:
         rows, width, classes, rank = self.rows.count, self.rows.width, len(self.point), 2 * self.curvature.rank
         # A problem that is still open this late repays more directions, while their blocks fit in memory.
         is_affordable = max(classes * rank, 2 * rows) * rank <= max(rows * width / 2, 8 * classes * width, 1 << 22)
-        is_affordable &= self.rows.is_whole or rank <= rank_in_blocks(width)
+        is_affordable &= self.rows.is_whole or rank <= rank_in_blocks(width, classes)
         if iteration >= 32 and self.curvature.rank < min(rows, width) and is_affordable:
             self._use_directions(rank)
         if not 0 < iteration < 8 or self.stiffness(self.strength) > _LEAST_STIFFNESS_TO_FOLLOW:
