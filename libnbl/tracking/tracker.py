@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Self
@@ -107,6 +108,8 @@ class Tracker:
     def start(self) -> None:
         """Open the store in the background. That takes seconds, so call this before other work."""
         if not self.has_started:
+            # It hides a warning while it loads. In the thread, a fit could put the old warning filters back meanwhile.
+            import_module("requests")
             self._settings.enter_context(quiet_mlflow())
             self._thread.start()
 
