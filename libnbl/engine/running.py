@@ -21,6 +21,8 @@ from libnbl.solvers.logistic_path import PLACEMENT
 # A thread has a few copies of its block, and of a result that has a value for each class and feature.
 _BYTES_PER_THREAD, _BYTES_PER_WEIGHT = 24 * BLOCK_VALUES, 16
 _GPU_SHARE_KEPT = 0.8
+# Work this long is faster in blocks even on one core, because a block's scores stay in the CPU's cache.
+_LONG_SECONDS = 20
 
 
 def run_batch(evaluation: Any, batch: Sequence[Work], allocation: Allocation) -> dict[str, Outcome]:
@@ -64,7 +66,8 @@ def _team_for(evaluation: Any, work: Work, allocation: Allocation) -> Team | Non
         return allocation.team()
     cost = work.cost(evaluation.design, evaluation.features.shape[1])
     is_whole = isinstance(evaluation.features, np.ndarray) and cost.memory <= (allocation.memory or cost.memory)
-    if not cost.blocks or (is_whole and not allocation.as_threads):
+    is_faster_in_blocks = allocation.as_threads or (cost.seconds >= _LONG_SECONDS and not allocation.gpus)
+    if not cost.blocks or (is_whole and not is_faster_in_blocks):
         return None
     return local_worker(evaluation, allocation._replace(memory=allocation.memory - cost.least_memory))
 
