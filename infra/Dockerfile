@@ -3,7 +3,7 @@
 #   docker build --file infra/Dockerfile --tag REGISTRY/libnbl .
 #
 # torch's wheels bring their own CUDA libraries, so the node supplies only the driver.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # KubeRay's health probes may call wget.
 RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*

@@ -16,6 +16,8 @@ from libnbl.errors import InputError, first_line
 from libnbl.hashing import digest_values
 
 _RETRIES = 2
+# Seconds. People set a huge HF_HUB_ETAG_TIMEOUT to mean none, but the hub's client crashes on one of over 24 days.
+LONGEST_TIMEOUT = 86_400
 
 
 class Unavailable(InputError):
@@ -85,10 +87,11 @@ class HubFile:
         return download_folder() / "not-on-the-hub" / digest_values(self.repository, self.revision, name)
 
     def _download(self, name: str, *others: str) -> Path:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import constants, hf_hub_download
 
         if found := self._cached(name):
             return found
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
         try:
             path = Path(hf_hub_download(self.repository, name, revision=self.revision, repo_type=self.kind))
         except Exception as error:

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from support import clean_results
 from threadpoolctl import threadpool_limits
 
-from libnbl.downloads import HubFile
+from libnbl.downloads import LONGEST_TIMEOUT, HubFile
 from libnbl.tracking.client import QUIET
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -16,6 +16,8 @@ settings.load_profile("seeded")
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "SLURM_JOB_ID", "SLURM_CPUS_ON_NODE"):
     os.environ.pop(name, None)
 os.environ.update(QUIET, AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+# The libraries that the tests compare with download for themselves.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), LONGEST_TIMEOUT))
 os.environ.update(ORT_DISABLE_TELEMETRY="1")  # Some tests import the runtime themselves.
 
 SLOW_FILES = re.compile(

@@ -114,7 +114,7 @@ def test_plan_downloads_nothing_and_fetch_prepares_an_offline_run(server, tmp_pa
         path = f"/datasets/uoft-cs/cifar100/resolve/main/cifar100/{part}-00000-of-00001.parquet"
         server.files[path] = (tmp_path / part).read_bytes()
     hub = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hub", "HF_HUB_CACHE": tmp_path / "hub"}
-    online = offline(**hub, HF_HUB_OFFLINE=0)
+    online = offline(**hub, HF_HUB_OFFLINE=0, HF_HUB_ETAG_TIMEOUT=10**9)  # A timeout that is meant as none.
     study = ["--dataset", "cifar100", "--backbone", "pixels", "--backbone", "simmim"]
 
     planned = nbl("plan", *study, cwd=tmp_path, env=online)
