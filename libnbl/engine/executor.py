@@ -200,6 +200,8 @@ class Scheduler(Executor):
             # A fit tries the GPUs again only if they have turned out to be smaller than was thought.
             needs_more = admitted.wants_gpu and self.current_capacity().gpus_for(task) > admitted.workers
             return await self.run(task if needs_more else replace(task, gpu_memory=0))
+        if admitted.gpu_memory and admitted.wants_gpu:
+            _log.debug("%s finished", admitted.name)
         if task.stays_remote:
             self._kept[handle := Handle(next(self._numbers))] = result
             return handle
