@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,11 +16,11 @@ from libnbl.datasets.images import Rendering, UnreadableImage, decode
 # A JPEG decoded at reduced scale keeps this many pixels for each one that the resize needs.
 _DECODING_MARGIN = 2
 _AS_STORED = Rendering()
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int) -> Iterator[Result]:
+def in_threads[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
+) -> Iterator[Result]:
     """Yield the function's result for each item, in order, with at most `ahead` more of them under way."""
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
@@ -34,7 +33,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], thread
 
 
 @contextmanager
-def prefetched(items: Generator[Item, None, None], ahead: int) -> Iterator[Iterator[Item]]:
+def prefetched[Item](items: Generator[Item, None, None], ahead: int) -> Iterator[Iterator[Item]]:
     """Run a generator in a thread, `ahead` items in advance. It starts at once, before any item is asked for."""
     with closing(items), ThreadPoolExecutor(1) as thread:
         pending = deque(thread.submit(next, items, None) for _ in range(ahead))

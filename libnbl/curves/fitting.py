@@ -5,7 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,6 @@ NO_BACKBONE = "none"
 
 # What a piece of work found, such as a fit's metrics, or else its `failure`.
 Outcome = dict[str, Any]
-Kept = TypeVar("Kept")
 
 
 def failed(error: BaseException) -> Outcome:
@@ -38,7 +37,7 @@ def failed(error: BaseException) -> Outcome:
     return {"failure": cause, "traceback": "".join(traceback.format_exception(error))}
 
 
-def predict_blocks(
+def predict_blocks[Kept](
     fitted: Head, features: Matrix, target: Target, rows: Integers, keep: Callable[[Integers, Predictions], Kept]
 ) -> Iterator[Kept]:
     """Predict these rows a block at a time, and yield what `keep` makes of each block's rows and predictions.
@@ -54,7 +53,7 @@ def predict_blocks(
         yield predict(features[block[0] : block[-1] + 1] if is_range else features[block], block)
 
 
-def _predict(
+def _predict[Kept](
     fitted: Head, target: Target, keep: Callable[[Integers, Predictions], Kept], inputs: Floats, rows: Integers
 ) -> Kept:
     return keep(rows, target.predict(fitted, inputs, rows))

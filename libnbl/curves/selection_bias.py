@@ -59,7 +59,7 @@ def selection_bias(held_out: CrossPrediction, *, is_test_given: bool = False) ->
         weights = _to_class_shares(*held_out.strata(scores))
         ranks[:, is_in_fold] = [_ranks(own, margins, each) for each in (np.ones(len(others)), weights)]
         size = _independent_rows(_ranks(margins, margins, np.ones(len(others))), design.whole_units[others])
-        pool_sizes.append([size, size * weights.mean() ** 2 / np.mean(weights**2)])
+        pool_sizes.append([size, float(size * weights.mean() ** 2 / np.mean(weights**2))])
 
     # A rank is uniform, with variance 1 / 12. Few units make the variance itself uncertain, hence Student's t.
     means, units = ranks.mean(axis=1), design.whole_units[scored]

@@ -84,7 +84,7 @@ def _discriminant(rows: Matrix, labels: Labels) -> tuple[Floats, Floats]:
     if variances.any():
         scales = None if labels.weights is None else np.sqrt(labels.weights / labels.weights.mean())
         # (1 - s) R'R + s (trace / n) I with s = n / (n + m - K), divided by 1 - s.
-        ridge = len(rows) * variances.sum() / (len(rows) - len(means))
+        ridge = len(rows) * float(variances.sum()) / (len(rows) - len(means))
         weights = _ridge_solve(rows, (means.astype(rows.dtype), labels.codes, scales), means, ridge)
     return weights, -np.vecdot(weights, means) / 2
 

@@ -209,7 +209,7 @@ def _refine(
     squares = np.vecdot(points, points)
     centres = anchors = class_moments(smoothed @ whiten, of_smoothed)[0]
     for _ in range(_ROUNDS):
-        origin = (is_free * centres.mean(axis=0)).astype(points.dtype)
+        origin: Floats = (is_free * centres.mean(axis=0)).astype(points.dtype)
         towards = unit_rows(centres.astype(points.dtype) - origin)
         lengths = np.sqrt(np.maximum(squares - 2 * (points @ origin) + origin @ origin, 1e-12))
         logits = (points @ towards.T - towards @ origin) * (_SHARPNESS / lengths[:, None])

@@ -48,9 +48,8 @@ class HeldOutTags(HeldOut):
             tempered = scores * np.exp(logs)
             loss, residuals = self._loss_and_residuals(tempered)
             common, pulls = logs.mean(), (logs - logs.mean()) / _TEMPERATURE_SPREAD**2
-            return loss + (common**2 + pulls @ logs) / 2, np.vecdot(residuals.T, tempered.T) + pulls + common / len(
-                logs
-            )
+            prior = float(common**2 + pulls @ logs) / 2
+            return loss + prior, np.vecdot(residuals.T, tempered.T) + pulls + common / len(logs)
 
         start = np.zeros(scores.shape[1])
         best = minimize(

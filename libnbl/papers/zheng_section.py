@@ -150,7 +150,7 @@ def _histograms(names: Names, diagnosed: list[dict[str, Any]]) -> Iterator[Figur
             steps, series = np.repeat(10**edges, 2)[1:-1].tolist(), []
             for row, values in enumerate(logs):
                 counts = np.histogram(values, edges)[0].repeat(2)
-                tops = (row + 1 - 0.6 * counts / max(1, counts.max())).tolist()
+                tops = (row + 1 - 0.6 * counts / max(1, int(counts.max()))).tolist()
                 series.append(Series("", steps, tops, 0, "area", [row + 1] * len(tops), tops))
             panels.append(Panel(names.dataset(dataset), Axis.log(title, steps), y, series))
         caption = "Histograms over the features, and over triples of classes, as in the paper's Figures 5 to 7."

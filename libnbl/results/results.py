@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,6 @@ from libnbl.results.record import FeatureSetRecord, HeadRecord, Record, Unsavabl
 from libnbl.results.summary import as_csv, as_latex, summarise
 
 _MOST_CAUSES = 10
-_Named = TypeVar("_Named", bound=HeadRecord | UnsavableHead | FeatureSetRecord)
 
 
 @dataclass(frozen=True, repr=False)
@@ -266,7 +265,9 @@ class Results:
         name, note = f"{used.head} on {used.backbone}", self._substitution(dataset, wanted, used)
         return Probe(self.folder / used.file, trust_code=trust_code, name=name, note=note)
 
-    def _named(self, among: Iterable[_Named], **names: str | None) -> list[_Named]:
+    def _named[Entry: HeadRecord | UnsavableHead | FeatureSetRecord](
+        self, among: Iterable[Entry], **names: str | None
+    ) -> list[Entry]:
         """Keep the entries that have these names. A dataset also answers to the last part of its path."""
         entries = list(among)
         if names["dataset"] is None and len(labels := list(self.record.datasets)) == 1:

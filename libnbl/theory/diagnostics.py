@@ -83,4 +83,5 @@ def _of_one_class(
     """Return the least |mean| and the greatest variance of D over these rows, and both for the class's `kept` pairs."""
     means, spread = score_moments(each_row(rows, lambda block: scorer.scores(block.astype(np.float64))) - log_priors)
     first, second = kept[codes[0]].T
-    return np.diff(np.sort(means)).min(), spread.max(), np.abs(means[first] - means[second]), spread[first, second]
+    least, greatest = float(np.diff(np.sort(means)).min()), float(spread.max())
+    return least, greatest, np.abs(means[first] - means[second]), spread[first, second]
