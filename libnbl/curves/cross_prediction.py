@@ -10,7 +10,7 @@ from libnbl.arrays import Array, Flags, Floats, Integers
 from libnbl.curves.acceptance import Acceptance
 from libnbl.curves.confidence import Calibration, TagCalibration
 from libnbl.curves.evaluation import Evaluation
-from libnbl.curves.fitting import Kept, predict_blocks
+from libnbl.curves.fitting import predict_blocks
 from libnbl.curves.suspects import suspect_labels
 from libnbl.curves.targets import Predictions
 from libnbl.heads.head import Head
@@ -61,7 +61,9 @@ class CrossPrediction:
         """Yield blocks of these rows, with the classes and the scores that one fold's head gives them."""
         return self._predict(fold, rows, partial(_with_scores, len(self.target.classes)))
 
-    def _predict(self, fold: int, rows: Integers, keep: Callable[[Integers, Predictions], Kept]) -> Iterator[Kept]:
+    def _predict[Kept](
+        self, fold: int, rows: Integers, keep: Callable[[Integers, Predictions], Kept]
+    ) -> Iterator[Kept]:
         if (head := self._heads[fold]) is None:  # The other folds have one class between them, or no rows.
             only = np.append(self.target.codes[self.folds != fold], 0)[0]
             return (keep(block, Predictions(np.full(len(block), only), None)) for block in self.target.blocks(rows))
