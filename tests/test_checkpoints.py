@@ -1,16 +1,19 @@
 """Checkpoints as training scripts save them."""
 
 import argparse
+import pickle
 import sys
 import types
+from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torch
-from test_backbones import backbone
+from test_backbones import Payload, backbone
 
+from libnbl.backbones.old_checkpoints import read_old_checkpoint
 from libnbl.errors import InputError
 
 
@@ -47,10 +50,56 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before torch 1.6"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_part_that_fits_is_loaded(layout, tmp_path):
-    torch.save(LAYOUTS[layout](model := trained(0)), tmp_path / "last.ckpt")
+def test_the_part_that_fits_is_loaded(layout, is_zip, tmp_path):
+    torch.save(LAYOUTS[layout](model := trained(0)), tmp_path / "last.ckpt", _use_new_zipfile_serialization=is_zip)
     assert_loads(model, tmp_path / "last.ckpt")
+
+
+def saved_the_old_way(content, folder, **options):
+    torch.save(content, folder / "old.pth", _use_new_zipfile_serialization=False, **options)
+    return folder / "old.pth"
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_the_old_format_gives_the_tensors_that_torch_reads(protocol, tmp_path):
+    grid, marked = torch.randn(4, 6), torch.randn(3)
+    marked.note = "an attribute"
+    kinds = ("float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")
+    tensors = {kind: (9 * grid.abs()).to(getattr(torch, kind)) for kind in kinds}
+    tensors |= {"whole": grid, "view": grid[1:, ::2].T, "scalar": torch.tensor(7), "empty": torch.ones(0, 3)}
+    tensors |= {"parameter": torch.nn.Parameter(grid + 1), "marked": marked}
+    others = {"counts": Counter("aab"), "recent": deque([1, 2]), "tags": {"a"}, "curve": np.ones(3), "best": 0.5}
+    content = {"tensors": tensors, **others}
+    content["itself"] = content
+    path = saved_the_old_way(content, tmp_path, pickle_protocol=protocol)
+    ours, theirs = read_old_checkpoint(path), torch.load(path, weights_only=False)
+    torch.testing.assert_close(ours["tensors"], theirs["tensors"], rtol=0, atol=0)
+    assert ours["best"] == 0.5
+
+
+def test_code_in_the_old_format_is_never_run(tmp_path):
+    content = {"state_dict": (model := trained(0)).state_dict(), "extra": Payload(tmp_path / "ran")}
+    assert_loads(model, saved_the_old_way(content, tmp_path))
+    for whole in (Payload(tmp_path / "ran"), torch.nn.Linear(2, 2)):
+        with pytest.raises(InputError, match="pickled code is never run; save its state_dict"):
+            backbone("timm:test_vit", checkpoint=saved_the_old_way(whole, tmp_path)).check()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_damaged_file_in_the_old_format_is_refused(tmp_path):
+    path = saved_the_old_way({"weight": torch.ones(5)}, tmp_path)
+    whole = path.read_bytes()
+    before, elements = whole[:-28], whole[-20:]
+    no_storages = before[: before.rindex(b"\x80\x02]")] + pickle.dumps([], 2)
+    too_few, too_many = (before + count.to_bytes(8, "little") + elements for count in (4, 2**60))
+    for content in (no_storages, too_few, too_many, *(whole[:end] for end in range(15, len(whole)))):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged or cut short"):
+            read_old_checkpoint(path)
+    with pytest.raises(InputError, match=r"old.pth is not a checkpoint that can be read: it is damaged"):
+        backbone("timm:test_vit", checkpoint=path).check()
 
 
 def test_of_two_parts_that_fit_the_user_chooses(tmp_path):

@@ -17,6 +17,7 @@ from timm.models import clean_state_dict
 from torch import nn
 
 from libnbl.backbones.backbone import NetworkBackbone
+from libnbl.backbones.old_checkpoints import is_old_checkpoint, read_old_checkpoint
 from libnbl.errors import InputError, first_line, some, unknown_name
 
 Tensors = dict[str, torch.Tensor]
@@ -113,6 +114,8 @@ def _read(path: Path) -> dict[Any, Any]:
     try:
         if path.suffix == ".safetensors":
             saved = load_file(path)
+        elif is_old_checkpoint(path):
+            saved = read_old_checkpoint(path)
         else:
             with torch.serialization.safe_globals([each for each in _HARMLESS_CLASSES if each not in already_allowed]):
                 saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -120,7 +123,7 @@ def _read(path: Path) -> dict[Any, Any]:
         raise InputError(
             f"{path} is not plain tensors, and pickled code is never run; save its state_dict() instead"
         ) from error
-    except (RuntimeError, SafetensorError, EOFError, KeyError, IndexError, OSError) as error:
+    except (RuntimeError, SafetensorError, EOFError, KeyError, IndexError, ValueError, OSError) as error:
         raise InputError(f"{path} is not a checkpoint that can be read: {first_line(error)[:200]}") from error
     if not isinstance(saved, dict):
         raise InputError(f"{path} holds a {type(saved).__name__}, not a dictionary of tensors")
