@@ -378,13 +378,33 @@ def test_a_functions_identity_covers_a_setting_by_any_route_to_the_forward_pass(
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_functions_identity_covers_the_weights_of_a_frozen_torchscript_file(tmp_path):
-    file = write(tmp_path / "frozen.py", f"import torch\nbuild = lambda: torch.jit.load('{tmp_path}/net.pt')".encode())
+    # torch 2.16 no longer exports these functions. Earlier versions do, and users' old files need them.
+    from torch.jit._freeze import freeze
+    from torch.jit._script import script
+
+    code = f"from torch.jit._serialization import load\nbuild = lambda: load('{tmp_path}/net.pt')"
+    file = write(tmp_path / "frozen.py", code.encode())
     seen = []
     for bias in (0, 0, 1):
         net = torch.nn.Conv2d(3, 4, 8, 8).eval()
         net.load_state_dict({"weight": torch.ones(4, 3, 8, 8), "bias": torch.full([4], bias)})
-        torch.jit.freeze(torch.jit.script(net)).save(tmp_path / "net.pt")
+        freeze(script(net)).save(tmp_path / "net.pt")
         seen.append(backbone(f"python:{file}:build", input_size=32).identity())
+    assert seen[0] == seen[1] != seen[2]
+
+
+def test_a_function_may_load_an_exported_program(tmp_path):
+    code = f"import torch\nbuild = lambda: torch.export.load('{tmp_path}/net.pt2').module()"
+    file, images, seen = write(tmp_path / "exported.py", code.encode()), torch.randn(3, 3, 32, 32), []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8, 8), torch.nn.Flatten()).eval()
+        program = torch.export.export(net, (images,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+        torch.export.save(program, tmp_path / "net.pt2")
+        chosen = backbone(f"python:{file}:build", input_size=32)
+        chosen.check()
+        torch.testing.assert_close(chosen.network()(images), net(images))
+        seen.append(chosen.identity())
     assert seen[0] == seen[1] != seen[2]
 
 

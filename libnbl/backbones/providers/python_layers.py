@@ -68,6 +68,11 @@ def call_function(backbone: "PythonBackbone") -> UserNetwork:
         imported = own_modules(file.parent).values()
     if not isinstance(model, nn.Module):
         raise InputError(f"{file}:{name} must return a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        # A module from `torch.export.load` keeps the mode that it was exported in, and raises if it is given one.
+        if isinstance(module, torch.fx.GraphModule):
+            vars(module).pop("train", None)
+            vars(module).pop("eval", None)
     model.to("cpu", torch.float32)
     if backbone.weights:
         load_weights(model, backbone)
