@@ -19,8 +19,9 @@ import libnbl
 from libnbl.backbones import graph_cache
 from libnbl.backbones.backbone import NotConvertible
 from libnbl.backbones.network_graph import graph_bytes
+from libnbl.backbones.openvino_encoder import calibration_for
 from libnbl.backbones.precision import lowest_cosine
-from libnbl.backbones.quantisation import calibrate
+from libnbl.backbones.quantisation import calibrate, with_seven_bit_weights
 from libnbl.engine import extraction
 from libnbl.engine.executor import Allocation
 from libnbl.graphs import session
@@ -185,7 +186,7 @@ def test_a_converted_network_is_reused_only_in_a_precision_that_was_checked_on_i
 
 def test_both_forms_of_an_int8_graph_are_alike_and_near_float(vit):
     pixels = pixels_for(vit)
-    exact, int8 = vit.load(on_gpu=False)(pixels, "float32"), vit.quantised(calibrate(vit.graph(), pixels, 1))
+    exact, int8 = vit.load(on_gpu=False)(pixels, "float32"), vit.quantised(calibration_for(vit, pixels, 1))
     as_convolutions = onnx.load_from_string(graph_bytes(int8, int8.identity(), as_convolutions=True))
     encoder, mean = int8.load(), exact.mean(0)
     for found in (
@@ -195,6 +196,13 @@ def test_both_forms_of_an_int8_graph_are_alike_and_near_float(vit):
     ):
         assert 0.99 < lowest_cosine(exact - mean, found - mean) < 0.999999
     assert int8.graph().ByteSize() < 0.6 * vit.graph().ByteSize()
+
+
+def test_a_calibration_has_eight_bit_weights_unless_it_says_otherwise(vit):
+    usual = calibrate(vit.graph(), pixels_for(vit), 1)
+    for calibration, largest in ((usual, 127), (with_seven_bit_weights(usual), 63)):
+        constants = map(onnx.numpy_helper.to_array, vit.quantised(calibration).graph().graph.initializer)
+        assert max(np.abs(each).max() for each in constants if each.dtype == np.int8) == largest
 
 
 def test_int8_is_kept_apart_and_refused_where_it_spoils_the_heads(project, tmp_path):

@@ -12,6 +12,7 @@ from libnbl.backbones.backbone import NetworkBackbone, NotConvertible, Precision
 from libnbl.backbones.graph_cache import cached
 from libnbl.backbones.network_graph import graph_bytes, sample_outputs, sample_pixels
 from libnbl.backbones.precision import MIXED_SHARE
+from libnbl.backbones.quantisation import calibrate, products_overflow, with_seven_bit_weights
 from libnbl.graphs import Graph, session
 
 # Otherwise importing it sends a usage report, and stores an id for this machine.
@@ -106,6 +107,28 @@ class OpenVinoEncoder:
     def use_threads(self, count: int) -> None:
         if count != self.threads:
             self.threads, self.compiled = count, {}
+
+
+def calibration_for(backbone: NetworkBackbone, pixels: Array, threads: int) -> str:
+    """Calibrate the network for int8 on these images.
+
+    Where the CPU's int8 sums can overflow, that harms some networks more than 7-bit weights do and others less. So
+    both are tried there, and the one whose features are nearer to the float ones is kept.
+    """
+    usual = calibrate(backbone.graph(), pixels, threads)
+    if not products_overflow():
+        return usual
+
+    def features(calibration: str) -> Floats:
+        encoder = OpenVinoEncoder(backbone.quantised(calibration))
+        encoder.use_threads(threads)
+        try:
+            return encoder(pixels, "int8" if calibration else "float32")
+        except RuntimeError as error:
+            raise NotConvertible("OpenVINO cannot run it in int8") from error
+
+    exact = features("")
+    return min(usual, with_seven_bit_weights(usual), key=lambda each: float(np.linalg.norm(features(each) - exact)))
 
 
 def _cut(model: Any) -> list[Any]:

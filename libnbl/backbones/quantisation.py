@@ -22,6 +22,7 @@ from libnbl.graphs import Graph, Value, session
 # A step is a power of two to this many parts, and a channel's mean is stored to this many parts of its step.
 _PARTS = 16
 _ONE = np.float32(1)
+_LARGEST_WEIGHT = 127
 
 
 class _Layer(NamedTuple):
@@ -75,6 +76,22 @@ def _steps(ranges: Floats, weight_peaks: Floats) -> dict[str, Any]:
     return {"exponents": exponents.astype(int).tolist(), "zero": zero, "means": means.astype(int).tolist()}
 
 
+def products_overflow() -> bool:
+    """Tell whether this CPU adds pairs of int8 products in 16 bits, and clips the sums, as x86 without VNNI does."""
+    graph, size = Graph(), 64
+    given = graph.value("given")
+    sums = graph.MatMulInteger(given, np.full((size, size), _LARGEST_WEIGHT, np.int8))
+    model = graph.model(given.typed(np.uint8, [size, size]), sums.typed(np.int32))
+    (found,) = session(model, 1).run(None, {"given": np.full((size, size), 255, np.uint8)})
+    return bool((found != size * 255 * _LARGEST_WEIGHT).any())
+
+
+def with_seven_bit_weights(calibration: str) -> str:
+    """Return the calibration with weights that are coarser, but small enough for no pair of products to overflow."""
+    records = [record | {"largest_weight": _LARGEST_WEIGHT // 2} for record in json.loads(calibration)]
+    return json.dumps(records, separators=(",", ":"))
+
+
 def quantise(model: onnx.ModelProto, calibration: str, *, as_convolutions: bool = False) -> onnx.ModelProto:
     """Change the model to int8, and return it. It may be the first part of the network that was calibrated.
 
@@ -103,7 +120,8 @@ def quantise(model: onnx.ModelProto, calibration: str, *, as_convolutions: bool 
 def _add_layer(given: Value, layer: _Layer, steps: Floats, record: dict[str, Any], as_convolutions: bool) -> None:
     """Add the int8 form of a layer, whose input is `given` in steps."""
     op, node, exact = given.graph, layer.node, layer.by_channel * steps[:, None]
-    scales = np.maximum(np.abs(exact).max(axis=(1, 2)) / 127, 1e-30).astype(np.float32)
+    largest = record.get("largest_weight", _LARGEST_WEIGHT)
+    scales = np.maximum(np.abs(exact).max(axis=(1, 2)) / largest, 1e-30).astype(np.float32)
     whole = np.round(exact / scales[:, None, None])
     bias = (exact - whole * scales[:, None, None]).sum(axis=2) @ record["means"] / _PARTS
     whole, zero = whole.astype(np.int8).reshape(layer.weights.shape), np.uint8(record["zero"])

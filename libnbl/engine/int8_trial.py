@@ -94,14 +94,13 @@ class Int8Trial:
         return verdict
 
     def _judged(self, sample: Sample, allocation: Allocation) -> Verdict:
-        from libnbl.backbones.openvino_encoder import OpenVinoEncoder
-        from libnbl.backbones.quantisation import calibrate
+        from libnbl.backbones.openvino_encoder import OpenVinoEncoder, calibration_for
 
         backbone, rows = self.shard.backbone.on_this_node(), self.shard.rows
         first = self._batches(rows.slice(0, _CALIBRATION_IMAGES), allocation)
         if not (pixels := [each for _, each in first]):
             raise InputError(f"none of the images tried can be read, {rows['name'][0]} for one")
-        calibration = calibrate(backbone.graph(), pixels[0], allocation.cpus)
+        calibration = calibration_for(backbone, pixels[0], allocation.cpus)  # type: ignore[arg-type]
         usual, int8 = (OpenVinoEncoder(backbone.quantised(each)) for each in ("", calibration))  # type: ignore[arg-type]
         usual.use_threads(allocation.cpus)
         int8.use_threads(allocation.cpus)
