@@ -218,7 +218,15 @@ def _import_api() -> None:
         finally:
             gc.freeze()
             gc.enable()
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Leave all objects to the operating system, unless triton is loaded, which lists its uncollected ones as leaks."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 def _fail(message: str, code: int) -> int:
