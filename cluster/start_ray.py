@@ -7,10 +7,12 @@ a head writes one if there is none, and every other node needs a copy.
 
 import argparse
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from socket import create_server, gethostbyname
@@ -22,6 +24,8 @@ from libnbl.files import replacing
 
 # The system picks these, so that two nodes can share a host.
 _ANY_PORTS = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+# These lie above Ray's usual ports for workers, and below those that the system gives to servers and connections.
+_UNASSIGNED_PORTS = range(20_000, 32_768)
 _SHARED_MEMORY_SHARE, _TASK_MEMORY_SHARE = 0.25, 0.55  # The rest is for the driver and Ray itself.
 
 
@@ -62,8 +66,14 @@ def main() -> int:
 
 
 def _free_port(host: str) -> int:
-    """For the one server of Ray's that neither takes port 0 nor can be turned off."""
-    with create_server((host, 0)) as listener:
+    """Find a port for the one server of Ray's that neither takes port 0 nor can be turned off.
+
+    Ray binds it only seconds later, and stops the whole head if it has been taken by then.
+    """
+    for port in random.sample(_UNASSIGNED_PORTS, 100):
+        with suppress(OSError), create_server((host, port)):
+            return port
+    with create_server((host, 0)) as listener:  # If the fault is in the address, this says so.
         return int(listener.getsockname()[1])
 
 

@@ -1,6 +1,7 @@
 """Files and processes for the tests."""
 
 import os
+import random
 import shutil
 import signal
 import socket
@@ -30,6 +31,7 @@ NBL = [sys.executable, "-m", "libnbl"]
 # Long enough to be interrupted while it extracts and while it fits.
 STUDY = ["demo", "--backbone", "pixels", "--set", "heads=nb,lr", "--set", "seeds=12", "--set", "sizes=[20,200,1000]"]
 STUDY_RUNS = 2 * (12 + 1) + 1
+_PORTS = iter(random.SystemRandom().sample(range(11_000, 20_000), 1000))
 
 
 def offline(**more):
@@ -47,6 +49,7 @@ def run(command, *, code=0, cwd=None, env=None, timeout=400):
 def nbl(*arguments, **options):
     output = run([*NBL, *arguments], **options)
     assert "Traceback" not in output, output
+    assert "nanobind: leaked" not in output, output
     return output
 
 
@@ -92,8 +95,11 @@ def is_running(process):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free until a slow server binds it, because the system assigns only higher ones."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
 
 
 def is_listening(port):

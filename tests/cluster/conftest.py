@@ -27,6 +27,7 @@ class Head:
 
     @contextmanager
     def worker(self, gpus=0, prefix=(), stand_in=False):
+        assert self.process.poll() is None, (self.folder / "head.log").read_text()
         log = self.folder / "worker.log"
         command = [*prefix, sys.executable, Path(__file__).with_name("loopback_worker.py"), self.address, gpus]
         with started(command, log, env=self.env | {"NBL_STAND_IN_GPU": "1" * stand_in}) as process:
