@@ -139,7 +139,13 @@ def _leading_directions(centred: Centred, rank: int) -> tuple[Tensor, Tensor]:
     order, size = beside(random.permutation(rows), like), _SAMPLE_PER_DIRECTION * rank
     sample = centred.take(order[:size])
     noise = xp.astype(beside(random.standard_normal((len(sample), rank), np.float32), like), like.dtype)
-    basis = xp.linalg.qr(sample.T @ (sample @ xp.linalg.qr(sample.T @ noise).Q)).Q
+    sketch = sample.T @ noise
+    del sample, noise  # NumPy's QR works on several copies in float64, so the sample is taken again after it.
+    basis = xp.linalg.qr(sketch).Q
+    sample = centred.take(order[:size])
+    sketch = sample.T @ (sample @ basis)
+    del sample
+    basis = xp.linalg.qr(sketch).Q
     sample = centred.take(order[-size // 2 :])
     sample -= sample @ basis @ basis.T
     return basis, xp.sum(sample**2, axis=0) * (max(1, width / rows) / len(sample))
