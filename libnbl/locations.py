@@ -1,9 +1,11 @@
 """Files and folders that are either on a disk or in S3, behind the part of `pathlib` that libnbl needs for both."""
 
+import errno
 import io
 import os
 import posixpath
 import re
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -149,6 +151,34 @@ class S3Path:
 
 
 Location = Path | S3Path
+
+
+def exists(path: Location) -> bool:
+    """Tell whether anything is there, and raise `OSError` if that cannot be known.
+
+    `Path.exists`, `is_file` and `is_dir` answer False for a forbidden folder or a failing disk too. Use the functions
+    here wherever that answer would let a file be replaced or dropped, or would tell the user that it is missing.
+    """
+    return path.exists() if isinstance(path, S3Path) else _mode(path) is not None
+
+
+def is_file(path: Location) -> bool:
+    return path.is_file() if isinstance(path, S3Path) else stat.S_ISREG(_mode(path) or 0)
+
+
+def is_dir(path: Location) -> bool:
+    return path.is_dir() if isinstance(path, S3Path) else stat.S_ISDIR(_mode(path) or 0)
+
+
+def _mode(path: Path) -> int | None:
+    try:
+        return path.stat().st_mode
+    except ValueError:  # No file has a null character in its name.
+        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
 
 
 def locate(name: str | os.PathLike[str] | S3Path) -> Location:

@@ -21,6 +21,7 @@ from libnbl.datasets.sheet import Sheet
 from libnbl.errors import InputError
 from libnbl.files import replacing
 from libnbl.hashing import digest_bytes
+from libnbl.locations import exists, is_dir
 from libnbl.results.summary import as_cell
 
 Entries = Mapping[str, Entry]
@@ -35,7 +36,7 @@ class _ChangedMeanwhile(Exception):
 def check_label_file(path: Path) -> None:
     """Refuse a path that cannot keep labels, and a file that is no label table."""
     try:
-        if path.suffix.lower() != ".csv" or (path.exists() and not path.is_file()):
+        if path.suffix.lower() != ".csv" or (exists(path) and not path.is_file()):
             raise InputError(f"the labels go in a .csv file, and {path} is not one")
         folder = next(filter(Path.exists, path.resolve().parents))
         if not folder.is_dir() or not all(os.access(each, os.W_OK) for each in filter(Path.exists, (folder, path))):
@@ -66,7 +67,7 @@ class LabelFile:
         self._sheet, self._stamp_read = Sheet(), self._stamp()
         self._may_be_stale = True
         with self._file_lock:
-            if not path.exists():  # Deleting the table is how one starts afresh.
+            if not exists(path):  # Deleting the table is how one starts afresh.
                 self.history.path.unlink(missing_ok=True)
             self._read()
             self._refuse_other_folders()
@@ -128,7 +129,7 @@ class LabelFile:
         if (self.entries and not stamp) or (stamp and abs(time.time() - stamp[-1] / 1e9) < _SECONDS_TO_SETTLE):
             time.sleep(_SECONDS_TO_SETTLE)
             stamp = self._stamp()
-        if self.entries and not self.path.parent.is_dir():
+        if self.entries and not is_dir(self.path.parent):
             raise InputError(f"the folder {self.path.parent} is gone; move it back, or start again where it is now")
         self.history.refresh()
         self._sheet = Sheet.read(self.path) if stamp else Sheet()

@@ -12,6 +12,7 @@ from libnbl.backbones.preprocessing import Preprocessing
 from libnbl.downloads import Download
 from libnbl.errors import InputError, first_line
 from libnbl.hashing import digest_file, digest_values
+from libnbl.locations import is_file
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -157,7 +158,7 @@ class NetworkBackbone(ABC):
         return replace(self, weights=self.source.fetch()) if self.source and not self.weights else self
 
     def on_this_node(self) -> Self:
-        if not (absent := [file for file in self.files if not file.is_file()]):
+        if not (absent := [file for file in self.files if not is_file(file)]):
             return self
         if not self.source:
             raise InputError(f"the {'checkpoint' if absent[0] == self.weights else 'file'} {absent[0]} does not exist")

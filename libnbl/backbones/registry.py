@@ -9,6 +9,7 @@ from libnbl.backbones.providers.provider import Provider
 from libnbl.backbones.spec import BackboneSpec
 from libnbl.errors import InputError, unknown_name
 from libnbl.hashing import digest_values
+from libnbl.locations import is_file
 
 # A key that ends in a colon is a prefix, and any other is a whole name.
 PROVIDERS: dict[str, Provider] = {
@@ -31,7 +32,7 @@ def resolve_backbone(spec: BackboneSpec, preprocessing: PreprocessingName) -> Ba
         whole_names = [name for name in PROVIDERS if not name.endswith(":")]
         prefixed = [prefix + (model or spec.name) for prefix in PROVIDERS if prefix.endswith(":") and model]
         raise unknown_name("backbone", spec.name, [*whole_names, *(prefixed or timm_names.known_names())])
-    if spec.checkpoint and not spec.checkpoint.is_file():
+    if spec.checkpoint and not is_file(spec.checkpoint):
         raise InputError(f"backbone {spec.label!r}: the checkpoint {spec.checkpoint} does not exist")
     chosen = spec.preprocessing or preprocessing
     settled = spec.model_copy(update={"preprocessing": "native" if chosen == "auto" else chosen})

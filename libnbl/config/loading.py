@@ -14,6 +14,7 @@ from libnbl.config.placement import input_base
 from libnbl.config.study import Study
 from libnbl.errors import InputError, unknown_name
 from libnbl.files import expand_home
+from libnbl.locations import is_file
 
 PRESETS = Path(__file__).with_name("presets")
 _MAX_STUDY_BYTES = 1_000_000
@@ -82,7 +83,7 @@ def defining_file(source: Study | str | os.PathLike[str] | None, study: Study) -
 def _study_file(source: str) -> Path:
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
     path = expand_home(source)
-    if path.is_file():
+    if is_file(path):
         return path
     if source in presets:
         return presets[source]

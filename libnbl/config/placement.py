@@ -10,7 +10,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, Valida
 from libnbl.cache.shelf import is_remote
 from libnbl.errors import InputError
 from libnbl.files import expand_home
-from libnbl.locations import Location, S3Path, locate
+from libnbl.locations import Location, S3Path, exists, locate
 
 _SQLITE = "sqlite:///"
 _MOST_GPUS = 4096
@@ -98,7 +98,7 @@ def _lasting_folder(path: Path) -> Path:
     path = here / expand_home(path)
     if _is_uploaded_copy(path):
         raise InputError(f"{path} is in Ray's temporary copy of the job's folder; write somewhere that lasts")
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    existing = next(folder for folder in (path, *path.parents) if exists(folder))
     if not existing.is_dir():
         raise InputError(f"cannot write to {path}: {existing} is a file")
     return path

@@ -18,7 +18,7 @@ from libnbl.datasets.table import open_table
 from libnbl.downloads import Download
 from libnbl.errors import InputError, unknown_name
 from libnbl.files import expand_home, full_location
-from libnbl.locations import S3Path, locate
+from libnbl.locations import S3Path, exists, locate
 
 __all__ = ["TAG_JOINER", "Dataset", "full_name", "holds_images", "locate_input", "missing_downloads", "open_dataset"]
 
@@ -51,7 +51,7 @@ def full_name(name: str, base: Path) -> str:
         if scheme not in (None, "parquet"):
             raise InputError(f"only parquet: reads from S3; copy {path} to a disk")
         return f"parquet:{path}"
-    if path.exists():
+    if exists(path):
         return f"{scheme or next(iter(_schemes_for(path)), 'folder')}:{path}"
     if location != name or (":" not in name and "/" in name):
         raise InputError(f"dataset {name!r}: {path} does not exist")
@@ -110,7 +110,7 @@ def locate_input(name: str, *, expects_images: bool) -> tuple[Path, bool]:
     scheme, location = _split_scheme(name)
     if isinstance(remote := locate(location), S3Path):
         raise InputError(f"what is to be labelled must be on a disk; copy {remote} there")
-    if not (path := expand_home(location)).exists():
+    if not exists(path := expand_home(location)):
         raise InputError(f"{path} does not exist")
     kinds = {_SCHEMES[each].holds_images for each in ([scheme] if scheme else _schemes_for(path))}
     has_images = expects_images if len(kinds) > 1 else False not in kinds

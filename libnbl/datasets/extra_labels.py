@@ -23,6 +23,7 @@ from libnbl.datasets.picks import Entry, how_picked
 from libnbl.datasets.sheet import Sheet, is_batch_table
 from libnbl.datasets.table import TABLE_KEYS
 from libnbl.errors import InputError, NoLabels, some
+from libnbl.locations import is_file
 
 _HEAD_BYTES = 4096
 
@@ -110,7 +111,7 @@ def with_extra_labels(dataset: Dataset, tables: Sequence[Path], options: ReadOpt
     labels, picked, notes = dataset.rows["label"].to_pylist(), dict[int, str](), list(dataset.notes)
     named, unordered = {Path(table).resolve() for table in options.extra_labels or ()}, dict[int, tuple[Entry, Path]]()
     for table in tables:
-        if not table.is_file():
+        if not is_file(table):
             raise InputError(f"extra_labels names {table}, which is not a file")
         sheet, names = Sheet.read(table), RowPaths(dataset.rows, table.parent)
         entries = {names.rows[path]: entry for path, entry in names.entries(sheet).items()}
@@ -167,7 +168,7 @@ def batch_tables(root: Path, options: ReadOptions) -> list[Path]:
     if options.class_level or _has_table_keys(options):
         return []
     files = (file for file in sorted(root.glob("[!.]*.csv")) if not part_called(file.stem) and file.stem != "metadata")
-    return [file for file in files if file.is_file() and is_batch_table(file)]
+    return [file for file in files if is_file(file) and is_batch_table(file)]
 
 
 def open_folder_to_label(root: Path, options: ReadOptions, tables: Sequence[Path], classes: Collection[str]) -> Dataset:

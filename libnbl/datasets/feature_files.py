@@ -23,6 +23,7 @@ from libnbl.datasets.roles import find_label, match_column, named_columns
 from libnbl.datasets.stored_matrices import from_columns
 from libnbl.datasets.table_files import columns_of, explained, read_table
 from libnbl.errors import InputError, some
+from libnbl.locations import is_file
 
 SUFFIXES = (".parquet", ".csv", ".tsv", *ARRAY_FORMATS)
 
@@ -81,7 +82,7 @@ def tables_beside(file: Path) -> list[Path]:
     """List the tables of the same stem, which may label an array file's rows. An `.npz` holds its own labels."""
     if file.suffix.lower() not in ARRAY_FORMATS.keys() - {".npz"}:
         return []
-    return [table for suffix in TABLE_SUFFIXES if (table := file.with_suffix(suffix)).is_file()]
+    return [table for suffix in TABLE_SUFFIXES if is_file(table := file.with_suffix(suffix))]
 
 
 def _read_table(file: Path, options: ReadOptions, known_columns: Collection[str]) -> pa.Table:

@@ -15,7 +15,7 @@ from libnbl.datasets.dataset import Part, counted, one_per_part, part_named_in
 from libnbl.datasets.listing import is_hidden, valid_utf8
 from libnbl.errors import InputError, some
 from libnbl.files import FORMAT_KEY, is_output_folder
-from libnbl.locations import Location
+from libnbl.locations import Location, is_dir
 
 # What tells one shard from the next, as the Hub, Spark, Arrow and people write it.
 _SHARD_NUMBER = re.compile(
@@ -67,7 +67,7 @@ def _walk(folder: Location, above: frozenset[Location] = frozenset()) -> Iterato
         if is_hidden(path.name):
             if path.is_dir() and any(not is_hidden(file.name) for file in path.glob("**/*.parquet")):
                 yield path
-        elif path.is_dir() and path.resolve() not in above and not is_output_folder(path):
+        elif is_dir(path) and path.resolve() not in above and not is_output_folder(path):
             yield from _walk(path, above)
         else:
             yield path

@@ -30,6 +30,7 @@ from libnbl.datasets.roles import Roles, TableFile, find_label, keys_by_column, 
 from libnbl.datasets.table_files import columns_of, read_table
 from libnbl.errors import InputError, some
 from libnbl.files import expand_home
+from libnbl.locations import is_dir
 
 TABLE_KEYS = (*COLUMN_KEYS, "image_column", "images")
 # The quote that keeps a spreadsheet from running a cell as a formula, or from reading it as a number.
@@ -179,7 +180,7 @@ def _file_names(column: pa.ChunkedArray, source: object) -> pa.Array:
 
 def _images_folder(path: Path, options: ReadOptions) -> str:
     folder = path.parent / expand_home(options.images or "")
-    if not folder.is_dir():
+    if not is_dir(folder):
         raise InputError(f"images names {options.images}, which is not a folder")
     return os.path.abspath(folder)  # noqa: PTH100 (Links stay as they are written.)
 

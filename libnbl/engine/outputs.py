@@ -27,6 +27,7 @@ from libnbl.engine.plan import Plan
 from libnbl.engine.predictions import FinalFits
 from libnbl.errors import InputError, without_secrets
 from libnbl.files import RECORD, safe_name
+from libnbl.locations import exists
 from libnbl.machine import release_memory
 from libnbl.results.folder import ADVICE, HEADS
 from libnbl.results.record import DatasetRecord, FeatureSetRecord, HeadRecord, Record, UnsavableHead, UnsavedHead
@@ -155,7 +156,7 @@ def _earlier_heads(plan: Plan, replaced: set[str]) -> list[HeadRecord]:
             then, now = rows.filter(pc.field("dataset") == label), plan.datasets[label].rows
             if pc.any(pc.not_equal(then["label"], now["label"].take(pc.index_in(then["id"], now["id"])))).as_py():
                 heads = [head for head in heads if head.dataset != label]
-    return [head.model_copy(update={"is_earlier": True}) for head in heads if (plan.folder.path / head.file).exists()]
+    return [head.model_copy(update={"is_earlier": True}) for head in heads if exists(plan.folder.path / head.file)]
 
 
 def _record(plan: Plan, tables: list[str]) -> Record:

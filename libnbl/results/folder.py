@@ -19,7 +19,7 @@ from libnbl.cache.versions import FORMAT_VERSION
 from libnbl.errors import InputError, some
 from libnbl.files import LEDGER, RECORD, is_output_folder, replacing
 from libnbl.hashing import digest_file, digest_values
-from libnbl.locations import Location, S3Path, locate
+from libnbl.locations import Location, S3Path, exists, locate
 
 REPORT, ADVICE, HEADS = "report.html", "advice.json", "heads"
 _SAMPLE = 15
@@ -40,7 +40,7 @@ class Source(NamedTuple):
         path, earlier_path = (locate(source.name.split(":", 1)[-1]) for source in (self, earlier))
         has_same_content = 2 * len({*self.digests} & {*earlier.digests}) > len(earlier.digests)
         return path.resolve() == earlier_path.resolve() or (
-            has_same_content and (self.label == earlier.label or not earlier_path.exists())
+            has_same_content and (self.label == earlier.label or not exists(earlier_path))
         )
 
 
@@ -168,7 +168,7 @@ def _append(ledger: Location, lines: bytes) -> None:
 
 
 def _is_taken(path: Location) -> bool:
-    return path.is_symlink() or path.exists()
+    return exists(path) or path.is_symlink()
 
 
 def _read_ledger(folder: Location) -> list[dict[str, Any]]:

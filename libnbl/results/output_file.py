@@ -12,6 +12,7 @@ from platformdirs import user_state_path
 from libnbl.errors import InputError
 from libnbl.files import replacing
 from libnbl.hashing import digest_bytes, digest_file
+from libnbl.locations import is_file
 
 
 @contextmanager
@@ -29,7 +30,7 @@ def output_file(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
             raise InputError(f"{path} is a folder; --output takes a file")
         if not (parent := next(filter(Path.exists, path.absolute().parents))).is_dir():
             raise InputError(f"cannot write to {path}: {parent} is a file")
-        has_content = path.is_file() and path.stat().st_size and not overwrite
+        has_content = is_file(path) and path.stat().st_size and not overwrite
         if has_content and not (record.is_file() and record.read_text() == digest_file(path)):
             raise InputError(
                 f"{path} exists, and is not an unchanged output of libnbl; choose another name, or pass --overwrite"

@@ -11,7 +11,7 @@ from libnbl.config.keys import StudyKeys
 from libnbl.datasets.images import Rendering
 from libnbl.errors import InputError
 from libnbl.files import RECORD
-from libnbl.locations import Location
+from libnbl.locations import Location, is_file
 
 
 class Entry(BaseModel):
@@ -157,7 +157,7 @@ class Record(Entry):
 
     @classmethod
     def read(cls, folder: Location) -> Self:
-        if not (path := folder / RECORD).is_file():
+        if not is_file(path := folder / RECORD):
             raise InputError(f"{folder} has no {RECORD}; give the output folder of a finished nbl run")
         try:
             fields = json.loads(path.read_bytes())

@@ -19,6 +19,7 @@ from libnbl.downloads import download_folder
 from libnbl.errors import InputError
 from libnbl.files import replacing
 from libnbl.hashing import digest_file, digest_values
+from libnbl.locations import exists
 
 DATABASE, ARTIFACTS = "mlflow.db", "artifacts"
 # SQLite keeps unfinished writes in files that are named after the database.
@@ -74,7 +75,7 @@ def local_store(out: Path) -> Iterator[LocalStore]:
         if _is_whole(store.working):
             yield store
             return
-    if store.published.exists():
+    if exists(store.published):
         _set_aside(store.published)
     _create(store.published)
     with _working_copy(out) as store:
@@ -140,7 +141,7 @@ def _create(database: Path) -> None:
             _build_empty(empty)
             with suppress(OSError):  # Without it, the next study only builds its own.
                 _copy_whole(empty, kept)
-        if not database.exists():
+        if not exists(database):
             _copy_whole(empty, database)
 
 
@@ -167,7 +168,7 @@ def _copy_whole(source: Path, target: Path) -> None:
 
 
 def _is_whole(database: Path) -> bool:
-    if not database.exists():
+    if not exists(database):
         return False
     try:
         with closing(sqlite3.connect(database, timeout=30)) as connection:
@@ -198,7 +199,7 @@ def _may_be_shared(folder: Path) -> bool:
 
 
 def _version(file: Path) -> tuple[int, int] | None:
-    return (file.stat().st_mtime_ns, file.stat().st_size) if file.exists() else None
+    return (file.stat().st_mtime_ns, file.stat().st_size) if exists(file) else None
 
 
 def _uri(database: Path) -> str:

@@ -10,6 +10,7 @@ from libnbl.backbones.providers.provider import Provider, as_json, common_fields
 from libnbl.backbones.spec import BackboneSpec
 from libnbl.errors import InputError, first_line
 from libnbl.files import expand_home
+from libnbl.locations import is_file
 
 if TYPE_CHECKING:
     from libnbl.backbones.layers import Layers
@@ -71,7 +72,7 @@ def _resolve(model: str, spec: BackboneSpec) -> PythonBackbone:
     file, _, function = model.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
         raise InputError(f"{spec.name} must have the form python:FILE.py:FUNCTION")
-    if not Path(file).is_file():
+    if not is_file(Path(file)):
         raise InputError(f"backbone {spec.label!r}: the file {file} does not exist")
     from libnbl.backbones.providers.python_layers import call_function
 

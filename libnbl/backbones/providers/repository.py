@@ -9,6 +9,7 @@ from libnbl.backbones.spec import BackboneSpec
 from libnbl.downloads import Download, HubFile
 from libnbl.errors import InputError
 from libnbl.files import expand_home
+from libnbl.locations import is_file
 
 HUB, FOLDER = "hf-hub:", "local-dir:"
 
@@ -44,7 +45,7 @@ class Repository:
             return spec, None
         if not self.is_folder:
             return spec, self.hub_file(*filenames)
-        if not (found := [path for name in filenames if (path := Path(self.name, name)).is_file()]):
+        if not (found := [path for name in filenames if is_file(path := Path(self.name, name))]):
             raise InputError(f"{self.name} has no {' or '.join(filenames[:2])}; name its weights with checkpoint")
         return spec.model_copy(update={"checkpoint": found[0]}), None
 
