@@ -98,7 +98,8 @@ def objective(model: Any, X: Any, y: Any) -> float:
     weights = model.coef_.astype(np.float64)
     scores = X @ weights.T + model.intercept_
     scores = np.column_stack([np.zeros(len(X)), scores]) if len(weights) == 1 else scores
-    return float(model.C * (logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]).sum() + (weights**2).sum() / 2)
+    C = 1 / model.alpha if hasattr(model, "alpha") else model.C  # scikit-learn's models have alpha.
+    return float(C * (logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]).sum() + (weights**2).sum() / 2)
 
 
 def verdict(what: str, holds: bool) -> bool:

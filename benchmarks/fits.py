@@ -40,14 +40,7 @@ def chooses_c_faster(sample: Sample, design: Design, sizes: list[int]) -> bool:
         X, y = sample.train[rows], sample.train_codes[rows]
         started, ours = time.perf_counter(), LogisticRegressionCV().fit(X, y)
         between, transform = time.perf_counter(), ours.input_transform()
-        peer = PeerCV(
-            Cs=USUAL_CS,
-            cv=inner_folds(y),
-            scoring="neg_log_loss",
-            l1_ratios=(0,),
-            max_iter=1000,
-            use_legacy_attributes=False,
-        )
+        peer = PeerCV(alphas=[1 / C for C in USUAL_CS], cv=inner_folds(y), scoring="neg_log_loss", max_iter=1000)
         peer.fit(transform(X), y)
         seconds += between - started, time.perf_counter() - between
         guesses = ours.predict(sample.test), peer.predict(transform(sample.test))
@@ -70,7 +63,7 @@ def main() -> int:
         print("      m  lr (s) peer (s) iterations  objective / peer's - 1   nb (s) GaussianNB (s)")
         times, excesses = [], []
         for m in design.sizes:
-            rows, peer = design.sampler.subset(m, 0), LogisticRegression(C=lr.C, max_iter=1000)
+            rows, peer = design.sampler.subset(m, 0), LogisticRegression(alpha=1 / lr.C, max_iter=1000)
             times.append(
                 [*time_both(lr, peer, sample, shared, rows), *time_both(nb, GaussianNB(), sample, shared, rows)]
             )

@@ -62,7 +62,7 @@ def fastest_peer(X: Floats, y: Integers, C: float, target: float, limit: float) 
         for tol in (1e-4, 1e-6):
             try:
                 signal.setitimer(signal.ITIMER_REAL, best[0] + 0.3)
-                seconds = timed(peer := Peer(C=C, solver=solver, tol=tol, max_iter=10_000), X, y)
+                seconds = timed(peer := Peer(alpha=1 / C, solver=solver, tol=tol, max_iter=10_000), X, y)
             except TimeoutError:
                 break
             finally:

@@ -33,7 +33,7 @@ def ours(X: Any, labels: Any) -> tuple[Any, str]:
 def cleanlabs(X: Any, labels: Any) -> list[Any]:
     """Flag rows from five-fold logistic regression on unit-length features, once for each of three penalties."""
     inputs = normalize(X - X.mean(axis=0))
-    models = (LogisticRegression(C=C, max_iter=300) for C in (1, 10, 100))
+    models = (LogisticRegression(alpha=1 / C, max_iter=300) for C in (1, 10, 100))
     probabilities = (cross_val_predict(model, inputs, labels, method="predict_proba") for model in models)
     return [find_label_issues(labels, each, n_jobs=1) for each in probabilities]
 

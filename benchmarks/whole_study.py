@@ -26,7 +26,7 @@ from sklearn.preprocessing import MinMaxScaler
 import libnbl
 from libnbl.tracking.client import QUIET
 
-HEADS, SEEDS = {"nb": GaussianNB(), "lr": LogisticRegression(C=0.2, max_iter=1000)}, 5
+HEADS, SEEDS = {"nb": GaussianNB(), "lr": LogisticRegression(alpha=1 / 0.2, max_iter=1000)}, 5
 
 
 def plain_fit(head: str, m: int, seed: int, X: Any, y: Any, X_test: Any, y_test: Any) -> float:

@@ -165,10 +165,14 @@ def test_a_bad_head_is_refused_in_one_line(head, message):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("kind", [libnbl.LogisticRegression, LogisticRegression], ids=["ours", "external"])
-def test_class_weights_are_keyed_by_name(kind, digits):
+@pytest.mark.parametrize(
+    ("kind", "penalty"),
+    [(libnbl.LogisticRegression, {"C": 0.1}), (LogisticRegression, {"alpha": 10})],
+    ids=["ours", "external"],
+)
+def test_class_weights_are_keyed_by_name(kind, penalty, digits):
     X, y, X_test, y_test = digits[0][:200] / 16, digits[1][:200] % 3 + 1, digits[2] / 16, digits[3] % 3 + 1
-    head = kind(C=0.1, tol=1e-9, class_weight={1: 30.0})
+    head = kind(**penalty, tol=1e-9, class_weight={1: 30.0})
     head.scaling = "none"
     (row,) = learning_curve({"weighted": head}, X, y, X_test, y_test, sizes=[200], seeds=1).to_pylist()
     assert row["error"] == pytest.approx(1 - head.fit(X, y).score(X_test, y_test))

@@ -20,7 +20,7 @@ def in_rounds(first, rounds, each, sign=1):
     """The first rows, and then rounds of the least confident; or of the most confident, with a sign of -1."""
     rows = np.arange(first)
     for _ in range(rounds):
-        keys = sign * LogisticRegression(C=0.02).fit(X[rows], Y[rows]).predict_proba(X).max(axis=1)
+        keys = sign * LogisticRegression(alpha=50).fit(X[rows], Y[rows]).predict_proba(X).max(axis=1)
         keys[rows] = np.inf
         rows = np.append(rows, np.argsort(keys)[:each])
     return rows

@@ -23,7 +23,8 @@ def test_tensors_reach_scikit_learns_objective(device, dtype, classes, width, C,
     tensor = torch.tensor(X, dtype=dtype, device=device)
     ours, best = (
         LogisticRegression(C).fit(tensor, torch.tensor(y, device=device)),
-        Reference(C=C, solver="newton-cg", tol=1e-9).fit(X, y),
+        # Weights of C give the same objective, and every version of scikit-learn takes them.
+        Reference(solver="newton-cg", tol=1e-9).fit(X, y, sample_weight=np.full(len(y), C)),
     )
     values = [
         C * log_loss(y, each.predict_proba(X), normalize=False) + (each.coef_**2).sum() / 2 for each in (ours, best)

@@ -52,7 +52,7 @@ def test_lda_is_scikit_learns_with_our_shrinkage_in_the_span_and_out_of_it(shots
 def test_lr_cv_is_logistic_regression_at_its_c_and_widens_its_path_either_way(digits):
     X, y = digits[0][:400], digits[1][:400]
     head = LogisticRegressionCV().fit(X, y)
-    reference = ReferenceLogistic(C=head.C_, tol=1e-10, max_iter=999).fit(normalize(X - X.mean(axis=0)), y)
+    reference = ReferenceLogistic(alpha=1 / head.C_, tol=1e-10, max_iter=999).fit(normalize(X - X.mean(axis=0)), y)
     assert_proportional(head.coef_, reference.coef_, 3e-3)
     assert LogisticRegressionCV([0.01, 0.04]).fit(X, y).C_ > 1
     noisy = np.where(np.arange(400) % 2, y, np.roll(y, 7))

@@ -107,7 +107,7 @@ def test_macro_f1_and_auroc_are_scikit_learns_in_blocks_of_any_size(classes, dig
     X, y, X_test, y_test = digits
     y, y_test = y[:150] % classes, y_test % classes
     monkeypatch.setattr("libnbl.curves.targets.rows_per_block", lambda *_: 50)
-    head = linear_model.LogisticRegression(C=0.001)
+    head = linear_model.LogisticRegression(alpha=1000)
     (row,) = learning_curve({"peer": head}, X[:150], y, X_test, y_test, sizes=[150], seeds=1).to_pylist()
     head.fit(X[:150], y)
     probabilities = head.predict_proba(X_test)

@@ -25,7 +25,7 @@ def assert_reaches_the_minimum(X, y, C, solver="newton-cg"):
     ours = LogisticRegression(C).fit(X, y)
     # The objective does not depend on the origin, and the reference converges better from the mean.
     centred = X - X.mean(axis=0, dtype=np.float64)
-    best = Reference(C=C, solver=solver, tol=1e-10, max_iter=2000).fit(centred, y)
+    best = Reference(alpha=1 / C, solver=solver, tol=1e-10, max_iter=2000).fit(centred, y)
     assert ours.converged_
     assert (ours.coef_.shape, ours.intercept_.shape) == (best.coef_.shape, best.intercept_.shape)
     assert objective(ours, X, y, C) <= objective(best, centred, y, C) * (1 + 1e-4)
@@ -92,7 +92,7 @@ def test_a_fit_leaves_its_input_alone_and_holds_at_most_one_copy(shift):
 def test_a_tight_tolerance_gives_scikit_learns_weights(classes, digits):
     X, y = digits[0][:400] / 16, digits[1][:400] % classes
     ours = LogisticRegression(0.5, tol=1e-13).fit(X, y)
-    theirs = Reference(C=0.5, solver="newton-cg", tol=1e-12).fit(X, y)
+    theirs = Reference(alpha=2, solver="newton-cg", tol=1e-12).fit(X, y)
     np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-5)
     np.testing.assert_allclose(ours.intercept_, theirs.intercept_, atol=1e-4)
 

@@ -44,7 +44,8 @@ def value_at(X, y, C, weights, intercepts):
 
 
 def value_of(head, X, y):
-    return value_at(X, y, head.C, head.coef_, head.intercept_)
+    C = 1 / head.alpha if hasattr(head, "alpha") else head.C  # scikit-learn has had alpha since 1.10.
+    return value_at(X, y, C, head.coef_, head.intercept_)
 
 
 def newton_minimum(X, y, C, intercept=True):

@@ -47,7 +47,7 @@ def objective(X, Y, weights, intercepts, C, costs=1):
 def test_lr_reaches_the_objective_of_scikit_learns_one_vs_rest(rows, tags, C, dtype, class_weight, tagged):
     X, Y = tagged[0][:rows].astype(dtype), tagged[1][:rows, :tags]
     ours = LogisticRegression(C, class_weight=class_weight).fit(X, Y)
-    peer = linear_model.LogisticRegression(C=C, class_weight=class_weight, solver="newton-cholesky", tol=1e-10)
+    peer = linear_model.LogisticRegression(alpha=1 / C, class_weight=class_weight, solver="newton-cholesky", tol=1e-10)
     fits = OneVsRestClassifier(peer).fit(X.astype(float), Y).estimators_
     costs = 0.5 / np.where(Y, Y.mean(axis=0), 1 - Y.mean(axis=0)) if class_weight else 1
     best = objective(
@@ -92,7 +92,7 @@ def test_the_few_label_heads_rival_a_tuned_one_vs_rest(name, tagged):
     def loss(probabilities):
         return metrics.log_loss(Y_test.ravel(), probabilities.ravel())
 
-    peers = (OneVsRestClassifier(linear_model.LogisticRegression(C=C, max_iter=500)) for C in (1, 10, 100))
+    peers = (OneVsRestClassifier(linear_model.LogisticRegression(alpha=1 / C, max_iter=500)) for C in (1, 10, 100))
     best = min(loss(peer.fit(X, Y).predict_proba(X_test)) for peer in peers)
     assert loss(make_head(name, {}).fit(X, Y).predict_proba(X_test)) < 1.15 * best
 
