@@ -75,7 +75,8 @@ if [[ -z $out_of_time ]]; then
     wait "$study" || code=$?
 fi
 
-if [[ -n $out_of_time ]] && ((code > 128 && ${SLURM_RESTART_COUNT:-0} < MOST_REQUEUES)); then
+# Any code but 0 counts, since an interrupted study can also end with 1 while it disconnects from Ray.
+if [[ -n $out_of_time ]] && ((code != 0 && ${SLURM_RESTART_COUNT:-0} < MOST_REQUEUES)); then
     echo "The time limit is near: requeueing, to carry on from the cache."
     stop
     scontrol requeue "$SLURM_JOB_ID"
