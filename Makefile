@@ -1,7 +1,8 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint hooks constraints
+.PHONY: demo test test-quick lint hooks constraints venv
 
 demo: .venv/installed
 	$(BIN)/nbl run demo
@@ -26,7 +27,14 @@ constraints: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+venv: .venv/lib/python$(VERSION)
+
+# An environment of another version of Python cannot be upgraded, so it is made afresh.
+.venv/lib/python$(VERSION):
+	@$(PYTHON) -c 'import sys; sys.exit(not sys.version.startswith("$(VERSION)."))' || \
+		{ echo "libnbl needs Python $(VERSION); install it, or name it with: make PYTHON=PATH" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+
+.venv/installed: pyproject.toml constraints.txt .python-version | .venv/lib/python$(VERSION)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
