@@ -34,7 +34,7 @@ services:
   mlflow:
     build:
       dockerfile_inline: |
-        FROM python:3.12-slim
+        FROM python:3.14-slim
         RUN pip install --no-cache-dir "mlflow==3.19.*" psycopg2-binary boto3
         COPY mlflow-server.sh /
         USER nobody
