@@ -40,16 +40,19 @@ def busy_with(task, node):
 
 
 def test_a_killed_worker_and_a_removed_node(head, clean, tmp_path):
-    out = tmp_path / "out"
-    with head.worker() as node, started([*NBL, *study(head, out)], tmp_path / "log", env=head.env) as driver:
+    out, seeds = tmp_path / "out", 60  # With fewer, one node can do every fit while the other imports its libraries.
+    command = [*NBL, *study(head, out, "--set", f"seeds={seeds}")]
+    with head.worker() as node, started(command, tmp_path / "log", env=head.env) as driver:
         wait_for(lambda: busy_with("extract", head.process) or busy_with("fit", head.process), "a task", driver).kill()
         wait_for(lambda: busy_with("fit", node), "a fit on the second node", driver)
         for process in descendants(node):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         assert driver.wait(300) == 0, (tmp_path / "log").read_text()
-    assert_clean(out, clean)
-    assert sorted(stored_keys(out, "fits")) == sorted(stored_keys(clean, "fits"))
+    assert [row for row in results(out) if row["seed"] < 12] == results(clean)
+    assert len(tracked_runs(out)[1]) == 2 * (seeds + 1) + 1
+    assert len(keys := stored_keys(out, "fits")) == len(set(keys)) == len(results(out)) == 6 * seeds
+    assert set(keys) > set(stored_keys(clean, "fits"))
 
 
 def test_a_late_node_gets_work_and_a_killed_driver_loses_none(head, clean, tmp_path):
