@@ -13,6 +13,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from support import nbl
 
 import libnbl
 from libnbl import InputError, KNearestNeighbours, Study, learning_curve
@@ -163,6 +164,17 @@ def test_a_bad_head_is_refused_in_one_line(head, message):
     with pytest.raises(InputError, match=message) as caught:
         Study(datasets=["digits"], heads=[head])
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_a_deprecated_parameter_still_works_and_is_reported_once(digits, tmp_path):
+    np.savez(tmp_path / "rows.npz", X=digits[0][:150] / 16, y=digits[1][:150])
+    name = "python:sklearn.linear_model.LogisticRegression"
+    heads = f'[{{ name = "{name}", label = "old", C = 0.1 }}, {{ name = "{name}", label = "new", alpha = 10 }}]'
+    output = nbl("run", "--dataset=rows.npz", f"--set=heads={heads}", "--set=seeds=1", "--set=sizes=50", cwd=tmp_path)
+    assert output.count("was deprecated") == output.count(f"{name}: 'C' was deprecated") == 1
+    old, new = libnbl.load(tmp_path / "runs" / "rows").table["log_loss"].to_pylist()
+    assert old == pytest.approx(new, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Any classifier with `fit` and `predict`, made to serve as a head."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -57,7 +58,8 @@ class ExternalHead(Head):
         copy = clone(self)
         copy.set_params(**{key: SEED for key, seed in parameters_called(copy, "random_state").items() if seed is None})
         self.fitted_ = copy.classifier
-        with _seeded_global_generator():
+        # A deprecated parameter would be reported again by each of a study's many fits.
+        with _seeded_global_generator(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             self.fitted_.fit(subset, labels[rows])
         self.n_iter_ = getattr(self.fitted_, "n_iter_", None)
         return self

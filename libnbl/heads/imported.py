@@ -3,9 +3,12 @@
 import importlib
 import inspect
 import json
+import logging
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,6 +22,8 @@ from libnbl.heads.external import SEED, ExternalHead
 from libnbl.heads.head import Head
 from libnbl.heads.scaling import Scaling
 from libnbl.user_code import holds_libraries, importing_from, own_modules
+
+_log = logging.getLogger(__name__)
 
 PREFIX = "python:"
 # The key of a head's table that names the folder in which its module is looked for first.
@@ -160,11 +165,21 @@ def _check_values(name: str, estimator: Any) -> None:
     if isinstance(estimator, Head):
         estimator.check_parameters()
     elif type(estimator).__module__.startswith("sklearn."):
-        try:
-            sklearn.clone(estimator).fit(np.empty((0, 1)), np.empty(0))
-        except Exception as error:
-            if type(error).__name__ == "InvalidParameterError":  # scikit-learn does not export it.
-                raise InputError(f"{name}: {first_line(error)}") from error
+        with warnings.catch_warnings(record=True, action="always", category=FutureWarning) as caught:
+            try:
+                sklearn.clone(estimator).fit(np.empty((0, 1)), np.empty(0))
+            except Exception as error:
+                if type(error).__name__ == "InvalidParameterError":  # scikit-learn does not export it.
+                    raise InputError(f"{name}: {first_line(error)}") from error
+        for each in caught:
+            if issubclass(each.category, FutureWarning):
+                _warn_once(f"{name}: {each.message}")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Report a deprecation only the first time, since the classifier is built again for every fit."""
+    _log.warning("%s", message)
 
 
 def _own_folder(module: str, first: str) -> str | None:
