@@ -2,7 +2,9 @@
 
 import base64
 import json
+import os
 import sys
+import sysconfig
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from support import correlated, digit_folder, free_port, is_listening, run_on, scene, started, wait_for
+from support import correlated, digit_folder, free_port, is_listening, offline, run_on, scene, started, wait_for
 
 import libnbl
 from libnbl.backbones import BackboneSpec, resolve_backbone
@@ -178,7 +180,8 @@ def test_the_mlflow_model_is_served_and_takes_image_bytes(photos, tmp_path):
     images = [base64.b64encode(file.read_bytes()).decode() for file in new]
     expected = results.probe(backbone="pixels").predict(new).to_pylist()
     serve = ["models", "serve", "-m", model, "--env-manager", "local", "--host", "127.0.0.1", "--port", port]
-    with started([sys.executable, "-m", "mlflow", *serve], tmp_path / "log", cwd=tmp_path) as server:
+    env = offline(PATH=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]))  # MLflow runs `uvicorn`.
+    with started([sys.executable, "-m", "mlflow", *serve], tmp_path / "log", cwd=tmp_path, env=env) as server:
         wait_for(lambda: is_listening(port), "the server", server)
         url = f"http://127.0.0.1:{port}/invocations"
         for request in (
