@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -20,6 +21,9 @@ os.environ.update(QUIET, AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEME
 os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), LONGEST_TIMEOUT))
 os.environ.update(ORT_DISABLE_TELEMETRY="1")  # Some tests import the runtime themselves.
 
+# The processes that tests start share their cores with other tests, so their idle threads must not spin.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+
 SLOW_FILES = re.compile(
     "test_(api|biased_labels|chain_studies|copies_in_studies|downloads|export|golden_features|gpu_path|image_studies"
     "|class_names|runtime"
@@ -33,9 +37,30 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _libraries_are_not_garbage():
+    """The collector would otherwise search the millions of objects of the imported libraries again and again."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def empty_stores(tmp_path_factory):
+    return tmp_path_factory.mktemp("empty-stores")
+
+
 @pytest.fixture(autouse=True)
-def _no_earlier_downloads(tmp_path, monkeypatch):
-    monkeypatch.setenv("NBL_DOWNLOADS", str(tmp_path / "downloads"))
+def _no_earlier_downloads(tmp_path, empty_stores, monkeypatch):
+    """Only MLflow's empty database passes from one test to the next, because it takes seconds to build."""
+    (folder := empty_stores / tmp_path.name).mkdir()
+    monkeypatch.setenv("NBL_DOWNLOADS", str(folder))
+    for store in empty_stores.glob("*.db"):
+        (folder / store.name).symlink_to(store)
+    yield
+    for store in folder.glob("*.db"):
+        if not store.is_symlink():
+            store.replace(empty_stores / store.name)
 
 
 @pytest.fixture(autouse=True)

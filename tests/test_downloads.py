@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from support import digit_files, nbl, offline
 from test_image_datasets import write_hub_parquet
 
-from libnbl.downloads import HubFile, Unavailable, UrlFile, download_folder
+from libnbl.downloads import HubFile, Unavailable, UrlFile
 
 
 @pytest.fixture
@@ -40,7 +40,8 @@ def server():
         site.shutdown()
 
 
-def test_a_download_is_whole_and_checked_or_absent(server, monkeypatch):
+def test_a_download_is_whole_and_checked_or_absent(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBL_DOWNLOADS", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     server.files["/w"], server.cuts = b"weights", [3] * 3
     good = UrlFile("w.pth", f"{server.url}/w", hashlib.md5(b"weights").hexdigest()[:8])
@@ -48,7 +49,7 @@ def test_a_download_is_whole_and_checked_or_absent(server, monkeypatch):
         good.fetch()
     with pytest.raises(Unavailable, match=r"wrong checksum.*save it in"):
         UrlFile("w.pth", f"{server.url}/w", "00000000").fetch()
-    assert list(download_folder().iterdir()) == []
+    assert list(tmp_path.iterdir()) == []
     server.cuts = [3]
     assert good.fetch().read_bytes() == b"weights"
     assert server.requests == 3 + 3 + 2

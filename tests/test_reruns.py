@@ -91,6 +91,7 @@ def test_the_store_is_opened_again_after_every_change_that_it_should_show(tmp_pa
 
 
 def test_the_kept_empty_store_names_no_folder_and_is_built_again_if_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBL_DOWNLOADS", str(tmp_path / "downloads"))
     monkeypatch.chdir(tmp_path)
     for name in ("first", "second"):
         with local_store(tmp_path / name):

@@ -35,7 +35,7 @@ class Head:
             yield process
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def head(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("head"), free_port()
     (folder / "workflows").symlink_to(ROOT / "workflows")
