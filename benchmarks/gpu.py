@@ -78,10 +78,10 @@ def extracts_faster(name: str, files: list[bytes]) -> bool:
 def fits_faster(m: int, n: int, K: int) -> bool:
     features, labels = made_up(m, n, K)
     X, y = (torch.tensor(array, device=DEVICE) for array in (minmax_scale(features), labels))
-    LogisticRegression(0.2).fit(X[: 5 * K], y[: 5 * K])  # Loads the device's libraries.
-    ours = timed(LogisticRegression(0.2), X, y)
+    LogisticRegression().fit(X[: 5 * K], y[: 5 * K])  # Loads the device's libraries.
+    ours = timed(LogisticRegression(), X, y)
     with sklearn.config_context(array_api_dispatch=True):
-        peer = timed(Peer(C=0.2, max_iter=1000), X, y)
+        peer = timed(Peer(max_iter=1000), X, y)
     return verdict(f"m = {m:,}, n = {n}, K = {K} on {DEVICE}: {ours:.2f} s against {peer:.2f} s (2x)", peer >= 2 * ours)
 
 

@@ -109,9 +109,10 @@ def run(
     Examples
     --------
     >>> import libnbl
-    >>> results = libnbl.run("demo", backbone="pixels", set={"seeds": 1, "sizes": [100]}, progress=False)
+    >>> changes = {"heads": ["nb", "lr"], "seeds": 1, "sizes": [100]}
+    >>> results = libnbl.run("demo", backbone="pixels", set=changes, progress=False)
     >>> results.table["head"].to_pylist(), results.problems
-    (['nb', 'lr', 'lr-cv', 'auto'], [])
+    (['nb', 'lr'], [])
     """
     display = Display(quiet=not progress)
     with _restoring_globals(verbose):
@@ -201,7 +202,7 @@ def load(folder: PathLike | Location) -> Results:
     Examples
     --------
     >>> import libnbl
-    >>> _ = libnbl.run("demo", backbone="pixels", set={"seeds": 1, "sizes": [100]}, progress=False)
+    >>> _ = libnbl.run("demo", backbone="pixels", set={"heads": ["nb"], "seeds": 1, "sizes": [100]}, progress=False)
     >>> libnbl.load("runs/demo").advice.datasets[0].m
     100
     """

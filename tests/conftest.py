@@ -3,6 +3,7 @@ import os
 import re
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from sklearn.datasets import load_digits
 from support import clean_results
@@ -91,4 +92,7 @@ def resnet18():
 @pytest.fixture(scope="session")
 def clean(tmp_path_factory):
     """The output folder of an undisturbed run of `support.STUDY`."""
-    return clean_results(tmp_path_factory.mktemp("clean"))
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "clean"  # The workers share it.
+    with FileLock(folder.with_suffix(".lock")):
+        return folder if (folder / "tracked.json").exists() else clean_results(folder)

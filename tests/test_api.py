@@ -137,7 +137,8 @@ def test_the_head_in_the_architecture_page_needs_only_its_file_and_one_line(fini
     code = (ROOT / "docs" / "architecture.md").read_text().split("```python")[1].split("```")[0]
     exec(code, namespace := {})
     monkeypatch.setitem(HEADS, "ridge", namespace["Ridge"])
-    found = libnbl.run(libnbl.Study(datasets=[photos], **KEYS | {"heads": ["ridge"]}), out=tmp_path)
+    keys = KEYS | {"heads": ["ridge"], "backbones": [{"name": "pixels", "input_size": 8}]}
+    found = libnbl.run(libnbl.Study(datasets=[photos], **keys), out=tmp_path)
     frame = found.features().to_pandas()
     X, new = np.stack(frame.features), np.stack(frame.features)[::-1] / 2 + np.stack(frame.features) / 2.5
     expected = make_pipeline(StandardScaler(), RidgeClassifier()).fit(X, frame.label).predict(new)

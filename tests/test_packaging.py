@@ -12,9 +12,8 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel])
     env = offline(PYTHONPATH=site)
     assert str(site) in run([sys.executable, "-c", "import libnbl; print(libnbl.__file__)"], cwd=tmp_path, env=env)
-    output = run(
-        [site / "bin" / "nbl", "run", "demo", "--backbone", "pixels", "--set", "seeds=1"], cwd=tmp_path, env=env
-    )
+    small = ["--backbone=pixels", "--set=seeds=1", "--set=sizes=20,100", "--set=heads=nb,lr"]
+    output = run([site / "bin" / "nbl", "run", "demo", *small], cwd=tmp_path, env=env)
     assert f"Report: {tmp_path}/runs/demo/report.html" in output
 
 

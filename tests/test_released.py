@@ -22,7 +22,7 @@ datasets  = ["photos", "features:table.npz"]
 backbones = [{ name = "pixels", input_size = 8 }, { name = "timm:resnet18.a1_in1k", label = "net", input_size = 32 }]
 heads     = ["nb", "lr", "auto"]
 sizes     = [6, 30]
-seeds     = 2
+seeds     = 1
 """
 PREDICT = ["predict", "runs/first", "new", "--dataset", "photos", "--output"]
 

@@ -59,7 +59,8 @@ class Probe:
     Examples
     --------
     >>> import libnbl
-    >>> study = libnbl.Study(datasets=["digits"], backbones=["pixels"], heads=["nb", "lr"], sizes=[50, 500], seeds=2)
+    >>> pixels = {"name": "pixels", "input_size": 8}
+    >>> study = libnbl.Study(datasets=["digits"], backbones=[pixels], heads=["nb", "lr"], sizes=[50, 500], seeds=2)
     >>> results = libnbl.run(study, out="runs/digits", progress=False)
     >>> rows = results.features()[:3]
     >>> results.probe().predict(rows)["label"] == rows["label"]

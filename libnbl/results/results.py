@@ -57,7 +57,8 @@ class Results:
     Examples
     --------
     >>> import libnbl
-    >>> study = libnbl.Study(datasets=["digits"], backbones=["pixels"], heads=["nb", "lr"], sizes=[50, 500], seeds=2)
+    >>> pixels = {"name": "pixels", "input_size": 8}
+    >>> study = libnbl.Study(datasets=["digits"], backbones=[pixels], heads=["nb", "lr"], sizes=[50, 500], seeds=2)
     >>> results = libnbl.run(study, out="runs/digits", progress=False)
     >>> results.advice.datasets[0].head, results.table.num_rows
     ('lr', 8)
