@@ -2,16 +2,19 @@ VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint hooks constraints venv
+.PHONY: demo test test-all test-quick lint hooks constraints venv
 
 demo: .venv/installed
 	$(BIN)/nbl run demo
 
 test: .venv/installed
+	$(BIN)/pytest -m 'not extended'
+
+test-all: .venv/installed
 	$(BIN)/pytest
 
 test-quick: .venv/installed
-	$(BIN)/pytest -m 'not slow' --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest -m 'not slow' --numprocesses=2 --dist=loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

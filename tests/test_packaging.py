@@ -1,6 +1,7 @@
 import sys
 import zipfile
 
+import pytest
 from support import ROOT, offline, run
 
 
@@ -17,5 +18,6 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert f"Report: {tmp_path}/runs/demo/report.html" in output
 
 
+@pytest.mark.extended
 def test_the_example_runs(tmp_path):
     assert "new-digit-photos/699.png" in run([sys.executable, ROOT / "examples" / "first_study.py"], cwd=tmp_path)

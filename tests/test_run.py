@@ -124,7 +124,7 @@ def test_the_ui_serves_a_moved_folder_on_loopback(database, clean, tmp_path):
     assert server.returncode == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.extended)])
 def test_a_killed_run_is_private_leaves_no_process_and_carries_on(number, clean, tmp_path):
     out, home = tmp_path / "out", tmp_path / "home"
     home.mkdir()
@@ -132,6 +132,7 @@ def test_a_killed_run_is_private_leaves_no_process_and_carries_on(number, clean,
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         env = offline(HOME=home, http_proxy=url, https_proxy=url, no_proxy="127.0.0.1,localhost")
+        env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # Ray's agents would look for a dead head for a minute.
         command = [*NBL, "run", *STUDY, "--out", out, "--address", "local"]
         with started(
             command, tmp_path / "log", env=env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -150,8 +151,6 @@ def test_a_killed_run_is_private_leaves_no_process_and_carries_on(number, clean,
     assert not (home / ".ray").exists()
     assert "Traceback" not in (tmp_path / "log").read_text()
 
-    if number == signal.SIGINT:  # What a kill leaves behind is the harder case to carry on from.
-        return
     finished = cache_files(out)
     nbl("run", *STUDY, "--out", out)
     assert results(out) == results(clean)

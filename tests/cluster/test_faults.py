@@ -4,6 +4,7 @@ import shutil
 from contextlib import suppress
 
 import psutil
+import pytest
 from support import (
     NBL,
     STUDY,
@@ -55,6 +56,7 @@ def test_a_killed_worker_and_a_removed_node(head, clean, tmp_path):
     assert set(keys) > set(stored_keys(clean, "fits"))
 
 
+@pytest.mark.extended
 def test_a_late_node_gets_work_and_a_killed_driver_loses_none(head, clean, tmp_path):
     out = tmp_path / "out"
     endless = [*NBL, *study(head, out, "--set", "seeds=5000")]
@@ -88,6 +90,7 @@ def test_damaged_shards_are_redone_and_nothing_else_is(head, clean, tmp_path):
     assert sorted(stored_keys(out, "features")) == sorted(stored_keys(clean, "features"))
 
 
+@pytest.mark.extended
 def test_two_studies_share_a_cache_at_once(head, clean, tmp_path):
     first, second = (study(head, tmp_path / name, "--cache", tmp_path / "cache") for name in "ab")
     with started([*NBL, *first], tmp_path / "log", env=head.env) as driver:
@@ -97,6 +100,7 @@ def test_two_studies_share_a_cache_at_once(head, clean, tmp_path):
         assert_clean(tmp_path / name, clean)
 
 
+@pytest.mark.extended
 def test_a_full_disk(head, clean, tmp_path):
     require("mount", root=True)
     out = tmp_path / "out"
@@ -114,6 +118,7 @@ def test_a_full_disk(head, clean, tmp_path):
     assert_clean(out, clean)
 
 
+@pytest.mark.extended
 def test_a_node_that_lacks_the_inputs_or_the_cache_is_named_before_any_work(head, tmp_path):
     require("unshare", root=True)
     unshared = digit_folder(tmp_path / "unshared" / "photos").parent

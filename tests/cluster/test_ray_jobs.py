@@ -20,6 +20,7 @@ def test_the_head_is_on_loopback_and_wants_its_token(head):
         urllib.request.urlopen(f"{head.dashboard}/api/jobs/")
 
 
+@pytest.mark.extended
 def test_the_workflow_as_the_entrypoint(head, clean):
     env = head.env | {"RAY_ADDRESS": head.dashboard}
     run([*SUBMIT, "--", "workflows/full_study.py", *STUDY], env=env)

@@ -63,6 +63,7 @@ def test_a_fit_on_two_nodes_carries_on_when_one_is_lost(head, study, tmp_path):
     assert_same(tmp_path, study[1])
 
 
+@pytest.mark.extended
 def test_a_fit_too_large_for_one_gpu_is_spread_over_two(head, study, tmp_path):
     with (
         head.worker(gpus=2, stand_in=True),
