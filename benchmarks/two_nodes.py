@@ -97,7 +97,7 @@ async def measure(cluster: Any, second: Any, X: Any, y: Any, folder: Path) -> bo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"rows": 600_000, "width": 512, "classes": 300}.items():
+    for name, default in {"rows": 360_000, "width": 512, "classes": 200}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     X, y = made_up(given.rows + _TEST_ROWS, given.width, given.classes)
