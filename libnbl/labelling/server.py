@@ -2,10 +2,12 @@
 
 import secrets
 import socket
+import sys
 from contextlib import suppress
 from typing import Any
 
 import uvicorn
+from threadpoolctl import threadpool_limits
 
 from libnbl.api import labelling_session
 from libnbl.errors import InputError, printable
@@ -13,11 +15,15 @@ from libnbl.labelling.access import HOST
 from libnbl.labelling.app import make_app
 
 _USUAL_PORT = 8750
+_SECONDS_PER_TURN = 2e-4
 
 
 def serve(images: str, port: int | None, **options: Any) -> None:
     """The `options` are those of `labelling_session`."""
-    with _listen(port) as listener, labelling_session(images, **options) as session:
+    # A batch is chosen while the error is being estimated. So each gets one core for its products, and neither holds
+    # Python's lock for the usual 5 ms each time that the other comes back from NumPy.
+    sys.setswitchinterval(_SECONDS_PER_TURN)
+    with _listen(port) as listener, threadpool_limits(1, "blas"), labelling_session(images, **options) as session:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each reply would wait 40 ms for an ACK.
         port, secret = listener.getsockname()[1], secrets.token_urlsafe(16)
         app = make_app(session, secret, port)
