@@ -10,7 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -68,13 +70,14 @@ def calls(data: Path, out: Path) -> dict[str, tuple[Callable[[], object], list[s
 
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
-    work()
+    with redirect_stdout(StringIO()):
+        work()
     return time.perf_counter() - started
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--images", type=int, default=500)
     usual, times = parser.parse_args().images, {}
     for count in (usual, 10 * usual):
         with tempfile.TemporaryDirectory() as scratch:
