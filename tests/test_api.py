@@ -109,6 +109,7 @@ def test_a_failed_fit_logs_its_traceback(digits, tmp_path, capsys):
     assert "Traceback (most recent call last)" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_ray_gives_the_same_results_and_the_host_keeps_its_own_connection(finished, photos, tmp_path):
     script = f"""
         import os, signal, sys, libnbl

@@ -132,7 +132,6 @@ def test_a_killed_run_is_private_leaves_no_process_and_carries_on(number, clean,
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         env = offline(HOME=home, http_proxy=url, https_proxy=url, no_proxy="127.0.0.1,localhost")
-        env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # Ray's agents would look for a dead head for a minute.
         command = [*NBL, "run", *STUDY, "--out", out, "--address", "local"]
         with started(
             command, tmp_path / "log", env=env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -45,6 +45,7 @@ def test_the_search_agrees_with_a_full_scan_of_the_same_sample(head, seed):
     assert found == first if first <= 64 else first <= found <= 1.3 * first
 
 
+@pytest.mark.extended
 def test_the_preset_runs_and_is_tracked(tmp_path):
     small = ["simulation.classes=2,3", "simulation.dimensions=[60,240]", "simulation.test_rows=2000", "seeds=3"]
     arguments = ["run", "simulation", *(f"--set={setting}" for setting in small), "--out", tmp_path]

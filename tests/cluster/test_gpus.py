@@ -82,6 +82,7 @@ def test_a_card_keeps_its_network_and_a_lost_actor_or_node_costs_only_its_shards
     assert len(keys := stored_keys(tmp_path / "out", "features")) == len(set(keys)) == 1797
 
 
+@pytest.mark.extended
 def test_each_card_that_torch_cannot_use_is_named_and_every_cpu_is_used(head, tmp_path):
     if pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a machine without a GPU")
@@ -94,6 +95,7 @@ def test_each_card_that_torch_cannot_use_is_named_and_every_cpu_is_used(head, tm
     assert devices(tmp_path / "out") == {"cpu"}
 
 
+@pytest.mark.extended
 def test_an_autoscaler_starts_the_gpus_that_are_asked_for_and_a_fit_that_fails_there_goes_to_a_cpu(tmp_path):
     require("unshare", "ip", root=True)
     count = "import ray; ray.init(); print('GPUs:', ray.cluster_resources()['GPU'])"

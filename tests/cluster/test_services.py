@@ -60,6 +60,7 @@ def postgres(tmp_path, monkeypatch):
             }
 
 
+@pytest.mark.extended
 def test_a_team_server_is_filled_in_once_it_is_up_and_no_secret_leaks(postgres, s3, clean, tmp_path):
     port, login = free_port(), secrets.token_hex(8)
     out, uri = tmp_path / "out", f"http://me:{login}@127.0.0.1:{port}"
