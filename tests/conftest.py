@@ -33,11 +33,12 @@ SLOW_FILES = re.compile(
 
 
 def pytest_itemcollected(item):
-    is_slow = SLOW_FILES.fullmatch(item.path.stem) or item.path.parent.name == "cluster"
+    is_cluster = item.path.parent.name == "cluster"
+    is_slow = SLOW_FILES.fullmatch(item.path.stem) or is_cluster
     if is_slow or {"resnet18", "clean"} & set(item.fixturenames):
         item.add_marker(pytest.mark.slow)
     # A group runs on one worker, and so sets up its fixtures once. The cluster tests share one Ray head.
-    item.add_marker(pytest.mark.xdist_group("cluster" if item.path.parent.name == "cluster" else item.path.stem))
+    item.add_marker(pytest.mark.xdist_group("cluster" if is_cluster else item.path.stem))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,9 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression as Peer
+from test_devices import needs_gpu
 from test_solver import badly_scaled, newton_minimum, value_at, value_of
 
 import libnbl
+from libnbl.backbones.gpu import on_gpu
 from libnbl.blocks import spool
 from libnbl.blocks.rows import Rows
 from libnbl.blocks.spool import Spool
@@ -37,8 +39,16 @@ def test_a_spool_reads_as_the_array_does(seed, width, count):
 
 @pytest.mark.parametrize(
     "worker",
-    [{"threads": 2}, {"memory": 300_000}, {"memory": 0}, {"to_device": torch.tensor, "memory": 300_000}],
-    ids=["in memory", "on disk", "nothing kept", "on a device"],
+    [
+        pytest.param({"threads": 2}, id="in memory"),
+        pytest.param({"memory": 300_000}, id="on disk"),
+        pytest.param({"memory": 0}, id="nothing kept"),
+        pytest.param({"to_device": torch.tensor, "memory": 300_000}, id="on a device"),
+        *(
+            pytest.param({"to_device": on_gpu, "memory": size}, id=f"{size} bytes on cuda", marks=needs_gpu)
+            for size in (1 << 30, 300_000, 0)
+        ),
+    ],
 )
 def test_lr_reaches_scikit_learns_objective_whatever_is_kept(digits, worker):
     X, y = digits[0].astype(np.float32) / 16, digits[1]

@@ -1,31 +1,21 @@
-"""Whole studies, predictions and fits in blocks on a real GPU, against the same on the CPU."""
+"""Whole studies, and `auto` in blocks, on a real GPU, against the same on the CPU."""
 
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression as Peer
 from support import nbl
 from test_blocks import ROWS, in_blocks
-from test_solver import value_of
+from test_devices import needs_gpu
 
 import libnbl
 from libnbl.backbones.gpu import on_gpu
 from libnbl.backbones.precision import lowest_cosine
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_gpu
 
 
 def matrix(results):
     return np.stack(results.features()["features"].to_numpy(zero_copy_only=False))
-
-
-@pytest.mark.parametrize("memory", [1 << 30, 300_000, 0], ids=["all kept", "some kept", "nothing kept"])
-def test_lr_in_blocks_reaches_scikit_learns_objective(digits, memory):
-    X, y = digits[0].astype(np.float32) / 16, digits[1]
-    peer = Peer(tol=1e-8, max_iter=1000).fit(X[ROWS].astype(float), y[ROWS])
-    head = libnbl.LogisticRegression(scaling="none").fit_rows(in_blocks(X, to_device=on_gpu, memory=memory), y, ROWS)
-    assert head.converged_
-    assert value_of(head, X[ROWS], y[ROWS]) == pytest.approx(value_of(peer, X[ROWS], y[ROWS]), rel=1e-4)
 
 
 @pytest.mark.parametrize("has_tags", [False, True])
@@ -51,7 +41,7 @@ def digits_study(resnet18, tmp_path_factory):
 
 
 @pytest.mark.parametrize("where", [[], ["--address=local"]], ids=["as chosen", "on Ray"])
-def test_a_study_extracts_on_the_gpu_and_predicts_as_on_the_cpu(digits_study, where, tmp_path):
+def test_a_study_extracts_on_the_gpu_and_scores_as_on_the_cpu(digits_study, where, tmp_path):
     arguments, on_cpu = digits_study
     nbl(*arguments, *where, "--out", tmp_path / "out")
     results = libnbl.load(tmp_path / "out")
