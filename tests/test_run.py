@@ -97,11 +97,13 @@ def test_a_second_run_of_a_moved_folder_computes_nothing_and_needs_no_ray(clean,
     assert (out / "report.html").read_bytes() == (clean / "report.html").read_bytes()
 
 
-@pytest.mark.parametrize("database", ["whole", "truncated"])
+@pytest.mark.parametrize("database", ["whole", pytest.param("missing", marks=pytest.mark.extended), "truncated"])
 def test_the_ui_serves_a_moved_folder_on_loopback(database, clean, tmp_path):
     out, port = shutil.copytree(clean, tmp_path / "moved here"), free_port()
     (report,) = (out / "artifacts").glob("*/artifacts/report.html")
     report.write_text("the moved copy")
+    if database == "missing":
+        (out / "mlflow.db").unlink()
     if database == "truncated":
         (out / "mlflow.db").write_bytes((out / "mlflow.db").read_bytes()[:50_000])
 
