@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
-from sklearn.metrics import accuracy_score
 from sklearn.utils import check_array, column_or_1d
 
 from libnbl.arrays import Array, Floats, Integers, on_host
@@ -99,6 +98,8 @@ class SemiSupervised(CalibratedHead):
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the accuracy on the rows that have a label."""
+        from sklearn.metrics import accuracy_score  # It loads scipy.stats, which a study has no need of.
+
         predicted = self.predict(X)
         if self.is_multilabel_:
             return float(accuracy_score(y, predicted, sample_weight=sample_weight))
