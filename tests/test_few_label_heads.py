@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression as ReferenceLogistic
 from sklearn.neighbors import NearestCentroid
@@ -16,6 +17,8 @@ from libnbl import (
     ShrinkageLDA,
     learning_curve,
 )
+from libnbl.heads.calibration import HeldOut
+from libnbl.heads.labels import Labels
 
 HEADS = [NearestMean(), ShrinkageLDA(), LogisticRegressionCV(), SemiSupervised(), Auto()]
 
@@ -67,6 +70,21 @@ def test_probabilities_are_calibrated(head):
     probabilities = fitted(head, X[:2000], y[:2000], np.arange(200)).predict_proba(X[2000:])
     assert 0.55 < np.mean(probabilities.argmax(axis=1) == y[2000:]) < 0.9
     assert calibration_error(probabilities, y[2000:]) < 0.08
+
+
+@pytest.mark.parametrize("scale", [0, 1e-9, 1e-3, 1, 1e4, 1e9])
+@pytest.mark.parametrize("signal", [-5, 1, 50], ids=["all wrong", "some right", "all right"])
+def test_the_temperature_is_the_best_on_a_fine_grid(signal, scale):
+    held_out = HeldOut(Labels(np.arange(90) % 4 % 3))
+    scores = scale * (signal * np.eye(3)[held_out.truth] + np.random.default_rng(0).normal(size=(90, 3)))
+
+    def loss(factor):
+        return -log_softmax(factor * scores + np.log([45, 23, 22]), axis=1)[np.arange(90), held_out.truth].sum()
+
+    factor, loss_per_row = held_out.temper(scores)
+    best = min(loss(np.exp(log)) + log**2 / 2 for log in np.linspace(-15, 15, 601))
+    assert loss(factor) + np.log(factor) ** 2 / 2 <= best * (1 + 1e-3)
+    assert loss_per_row == pytest.approx(loss(factor) / 90, abs=1e-9)
 
 
 def test_auto_needs_fewer_than_half_the_labels_and_is_never_far_behind(digits):

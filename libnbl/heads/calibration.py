@@ -1,10 +1,10 @@
 """Folds within a head's own labels, and the temperature and blend that the held-out scores ask for."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import logsumexp, softmax
+from scipy.optimize import brentq, minimize
 
 from libnbl.arrays import Array, Floats, Integers
 from libnbl.heads.labels import Labels
@@ -12,9 +12,15 @@ from libnbl.heads.labels import Labels
 _MOST_FOLDS = 5
 _ENOUGH_HELD_OUT = 2000
 SAMPLED_SCORES = 1 << 23
+_MOST_LOG_FACTOR = 15
 
 # Training and held-out row numbers.
 Fold = tuple[Integers, Integers]
+
+
+def folds_needed(rows: int, fold_count: int = _MOST_FOLDS) -> int:
+    """Count the folds that hold out enough of these rows between them."""
+    return min(fold_count, math.ceil(_ENOUGH_HELD_OUT * fold_count / max(rows, 1)))
 
 
 def inner_folds(codes: Integers) -> list[Fold]:
@@ -29,8 +35,7 @@ def inner_folds(codes: Integers) -> list[Fold]:
     first_rows = np.unique(codes, return_index=True)[1]
     dealt = shuffled[np.argsort(first_rows[codes[shuffled]], kind="stable")]
     dealt = dealt[counts[codes[dealt]] > 1]
-    needed = min(fold_count, -(-_ENOUGH_HELD_OUT * fold_count // len(dealt)))
-    held_out = (np.sort(dealt[fold::fold_count]) for fold in range(needed))
+    held_out = (np.sort(dealt[fold::fold_count]) for fold in range(folds_needed(len(dealt), fold_count)))
     return [(np.delete(np.arange(len(codes)), rows), rows) for rows in held_out]
 
 
@@ -61,10 +66,6 @@ class HeldOut:
         residuals[own] -= self.weights
         return float(self.weights @ (np.log(totals) - of_truth)), residuals
 
-    def _loss_and_slopes(self, members: Floats, factors: Floats) -> tuple[float, Floats]:
-        loss, residuals = self._loss_and_residuals(np.tensordot(factors, members, 1))
-        return loss, np.tensordot(members, residuals, 2)
-
     def class_offsets(self, scores: Floats) -> Floats:
         """Return the offset per class that gives the scores the least loss, under a unit normal prior.
 
@@ -88,26 +89,30 @@ class HeldOut:
         A unit normal prior on ln t keeps it finite when the few held-out rows are all right, or all wrong.
         """
 
-        def objective(log_factor: Floats) -> tuple[float, Floats]:
-            loss, slopes = self._loss_and_slopes(scores[None], np.exp(log_factor))
-            return loss + float(log_factor @ log_factor) / 2, slopes * np.exp(log_factor) + log_factor
+        def slope(log_factor: float) -> float:
+            if abs(log_factor) == _MOST_LOG_FACTOR:  # So that a minimum beyond a limit is found at that limit.
+                return log_factor
+            tempered = math.exp(log_factor) * scores
+            # The slope grows exponentially. Its asinh has the same root, and is near enough to a line for secants.
+            return math.asinh(np.vdot(self._loss_and_residuals(tempered)[1], tempered) + log_factor)
 
-        best = minimize(objective, [0.0], jac=True, method="L-BFGS-B", bounds=[(-15, 15)], options={"ftol": 1e-7})
-        return float(np.exp(best.x[0])), (best.fun - best.x[0] ** 2 / 2) / len(scores)
+        factor = math.exp(brentq(slope, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR, xtol=1e-4))
+        return factor, self._loss_and_residuals(factor * scores)[0] / len(scores)
 
     def blend(self, members: Sequence[Floats], prior: Floats, prior_rows: float) -> Floats:
         """Return the positive factors for tempered members' scores whose sum has the least loss.
 
         A Dirichlet prior with the strength of `prior_rows` rows draws their shares toward `prior`.
         """
-        stacked = np.array(members)
+        flat = np.reshape(members, (len(members), -1))
 
         def objective(logs: Floats) -> tuple[float, Floats]:
-            loss, slopes = self._loss_and_slopes(stacked, np.exp(logs))
-            total, shares = logsumexp(logs), softmax(logs)
+            factors = np.exp(logs)
+            loss, residuals = self._loss_and_residuals((factors @ flat).reshape(members[0].shape))
+            total, shares = np.log(factors.sum()), factors / factors.sum()
             penalty = total**2 / 2 - prior_rows * prior @ (logs - total)
-            return loss + penalty, slopes * np.exp(logs) + total * shares - prior_rows * (prior - shares)
+            return loss + penalty, flat @ residuals.ravel() * factors + total * shares - prior_rows * (prior - shares)
 
-        bounds = [(-15, 5)] * len(prior)
+        bounds = [(-_MOST_LOG_FACTOR, 5)] * len(prior)
         best = minimize(objective, np.log(prior), jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-7})
         return np.asarray(np.exp(best.x))
