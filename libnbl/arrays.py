@@ -31,4 +31,4 @@ def beside(values: Array, other: Tensor) -> Tensor:
 def inner(first: Tensor, second: Tensor) -> float:
     """The sum of the products of all entries of two matrices, with the rows' sums added in float64."""
     xp = namespace(first)
-    return float(xp.sum(xp.linalg.vecdot(first, second), dtype=xp.float64))
+    return float(xp.vecdot(first, second).sum(dtype=xp.float64))

@@ -49,7 +49,7 @@ def test_a_placement_moves_every_solve_of_a_head(device, digits):
         placed = LogisticRegressionCV().fit(X, y)
     finally:
         PLACEMENT.reset(earlier)
-    assert moved == [320] * 5 + [400]
+    assert moved == [400, 400]  # The inner folds together, and the final fit.
     np.testing.assert_allclose(placed.predict_proba(X), LogisticRegressionCV().fit(X, y).predict_proba(X), atol=0.03)
 
 

@@ -11,6 +11,8 @@ from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from libnbl import CRF, LogisticRegression
+from libnbl.heads.labels import Labels
+from libnbl.heads.tag_labels import TagLabels
 from libnbl.solvers import newton
 from libnbl.solvers.duality import lower_bound
 from libnbl.solvers.logistic_path import LogisticPath
@@ -123,6 +125,28 @@ def test_float32_tensors_reach_any_tolerance(kind, tol):
     head = LogisticRegression(tol=tol).fit(torch.tensor(X), y)
     assert head.converged_
     assert value_of(head, X, y) <= newton_minimum(X, y, 1) * (1 + tol)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+@pytest.mark.parametrize(("classes", "width", "folds"), [(2, 5, 1), (2, 90, 3), (4, 5, 2), (4, 90, 5)])
+def test_folds_solved_together_each_reach_the_minimum_of_their_own_rows(classes, width, folds, convert):
+    random, y = np.random.default_rng(0), np.arange(60) % classes
+    X = 2 + 0.5 * random.normal(size=(classes, width))[y] + random.normal(size=(len(y), width))
+    is_training, counts = random.random((len(y), folds)) < 0.7, random.integers(1, 4, len(y))
+    flags = np.column_stack([y == 0, X[:, 0] > 2])
+    by_class = Labels(y, 1.0 * counts).fold_path(convert(X), is_training, 2)
+    by_tag = TagLabels.weighted(flags, None, counts).fold_path(convert(X), is_training, 2)
+    for C in (0.1, 3):
+        solution, of_tags = (path.approximate(C, 1e-9, 1000) for path in (by_class, by_tag))
+        for fold in range(folds):
+            rows = np.repeat(np.arange(len(y)), counts * is_training[:, fold])
+            own = [np.diff(each[fold::folds], axis=0) if classes == 2 else each[fold::folds] for each in solution]
+            assert value_at(X[rows], y[rows], C, *own) == pytest.approx(newton_minimum(X[rows], y[rows], C), rel=1e-6)
+            for tag, answers in enumerate(flags[rows].T.astype(int)):
+                own = [each[[tag * folds + fold]] for each in of_tags]
+                assert value_at(X[rows], answers, C, *own) == pytest.approx(
+                    newton_minimum(X[rows], answers, C), rel=1e-6
+                )
 
 
 @given(seed=st.integers(0, 1000), classes=st.sampled_from([3, 7]), iterations=st.integers(3, 30))

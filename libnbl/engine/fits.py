@@ -18,7 +18,7 @@ from libnbl.engine.feature_set import FeatureSet
 from libnbl.engine.work import BlockCost, Cost, Work
 from libnbl.hashing import digest_values
 from libnbl.heads.calibrated import CalibratedHead
-from libnbl.heads.calibration import SAMPLED_SCORES
+from libnbl.heads.calibration import SAMPLED_SCORES, folds_needed
 from libnbl.heads.head import Head
 from libnbl.heads.pool import MOST_ROWS
 from libnbl.solvers.logistic_objective import preconditioner_bytes, values_per_row
@@ -78,11 +78,12 @@ def fit_cost(head: Head, rows: int, width: int, classes: int, test_rows: int, po
     overhead = _SECONDS_PER_CALL * (1 + passes / 40) + rows * width * _SECONDS_PER_VALUE
     on_pool = head.uses_pool * min(pool_rows, 2 * MOST_ROWS) * _SECONDS_PER_POOL_ROW
     seconds = overhead + multiplies / _MULTIPLIES_PER_SECOND + on_pool + scoring_seconds(test_rows, width, classes)
-    copies = 8 if isinstance(head, CalibratedHead) else 2  # Each inner fold keeps its own.
+    copies, folds = (8, folds_needed(rows)) if isinstance(head, CalibratedHead) else (2, 1)
+    solved = classes * (folds if head.uses_solver else 1)  # The inner folds are solved together.
     scored = test_rows + rows * bool(head.cost)  # A head that takes a single pass scores no training row.
-    memory = 4 * (copies * rows * width + 6 * scored * classes + 30 * width * classes)
+    memory = 4 * (copies * rows * width + 6 * scored * solved + 30 * width * solved)
     is_large = seconds >= _LEAST_SECONDS_FOR_A_GPU and rows * width * classes >= LEAST_MULTIPLIES_FOR_A_GPU
-    cost = Cost(seconds, memory, solver_memory(rows, width, classes) if head.uses_solver and is_large else 0)
+    cost = Cost(seconds, memory, solver_memory(rows, width, solved) if head.uses_solver and is_large else 0)
     if not head.works_in_blocks:
         return cost._replace(least_memory=4 * 2 * rows * width)
 
@@ -92,9 +93,9 @@ def fit_cost(head: Head, rows: int, width: int, classes: int, test_rows: int, po
     serial += rows * _SECONDS_PER_ROW + (1 + head.cost) * held_out * _SECONDS_PER_SCORE
     kept = head.uses_solver * 4 * rows * (width + values_per_row(width, classes))
     tested = test_rows * classes if test_rows * classes <= MOST_SCORES_FOR_AUROC else 0
-    leading = 4 * copies * 2 * BLOCK_VALUES + 100 * weights + 20 * tested + 80 * held_out + _BYTES_PER_ROW * rows
+    leading = 4 * copies * 2 * BLOCK_VALUES + 100 * width * solved + 20 * tested + 80 * held_out + _BYTES_PER_ROW * rows
     leading += head.uses_pool * _BYTES_FOR_A_POOL + 32 * bool(held_out) * min(rows, width) ** 2
-    leading += 3 * preconditioner_bytes(width, classes)
+    leading += 3 * preconditioner_bytes(width, solved)
     blocks = BlockCost(serial, (4 + iterations) * _BYTES_PER_WEIGHT_AND_ITERATION * weights, kept)
     return cost._replace(least_memory=min(memory, leading), blocks=blocks)
 

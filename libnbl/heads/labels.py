@@ -11,6 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from libnbl.arrays import Array, Flags, Floats, Integers, on_host
 from libnbl.errors import InputError
+from libnbl.solvers.fold_path import FoldPath
 from libnbl.solvers.logistic_path import LogisticPath
 
 ClassWeight = Literal["balanced"] | Mapping[Any, float] | None
@@ -43,8 +44,13 @@ class Labels(NamedTuple):
     def log_priors(self) -> Floats:
         return np.log(self.shares)
 
-    def logistic_path(self, features: Floats, expected_fits: int = 1) -> LogisticPath:
-        return LogisticPath(features, self.codes, self.class_count, self.weights, expected_fits)
+    def logistic_path(self, features: Floats) -> LogisticPath:
+        return LogisticPath(features, self.codes, self.class_count, self.weights)
+
+    def fold_path(self, features: Floats, is_training: Flags, expected_fits: int) -> LogisticPath:
+        """Pose a problem for each column of `is_training`, (rows, folds). A solution has each class's folds in turn."""
+        weights = is_training * (1.0 if self.weights is None else self.weights[:, None])
+        return FoldPath(features, self.codes, self.class_count, weights, expected_fits)
 
 
 def checked_sample_weight(sample_weight: ArrayLike | None, rows: int) -> Floats | None:

@@ -16,7 +16,7 @@ from libnbl.heads.tag_labels import TagLabels
 USUAL_CS = (1.0, 4.0, 16.0, 64.0)
 _WIDENING, _MOST_WIDENINGS = 4, 8
 _LEAST_GAIN = 2e-3  # Nats a row. The loss levels off at both ends of the path.
-_PATH_TOLERANCE, _FINAL_TOLERANCE, _MOST_ITERATIONS = 3e-2, 1e-3, 1000
+_PATH_TOLERANCE, _FINAL_TOLERANCE, _MOST_ITERATIONS = 1e-2, 1e-3, 1000
 
 
 class LogisticRegressionCV(CalibratedHead):
@@ -55,7 +55,7 @@ class LogisticRegressionCV(CalibratedHead):
     ['cat', 'dog']
     """
 
-    version = 2
+    version = 3
     depends_on = (LogisticRegression,)
     holds_all_scores = True
     uses_solver = True
@@ -97,15 +97,22 @@ def _best_on_path(
     inputs: Floats, labels: Labels | TagLabels, held_out: HeldOut, Cs: list[float]
 ) -> tuple[float, float | Floats, Floats]:
     """Return the best C, its temperature's factor, and its held-out scores."""
-    paths = [labels.take(rows).logistic_path(subset(inputs, rows), len(Cs)) for rows, _ in held_out.folds]
+    folds = len(held_out.folds)
+    is_training = np.zeros((len(inputs), folds), bool)
+    for fold, (training, _) in enumerate(held_out.folds):
+        is_training[training, fold] = True
+    used = np.flatnonzero(is_training.any(axis=1))
+    path = labels.take(used).fold_path(subset(inputs, used), is_training[used], len(Cs))
+    log_shares = [labels.take(training).log_priors for training, _ in held_out.folds]
 
     def trial(C: float) -> tuple[float, float, float | Floats, Floats]:
-        by_fold = []
-        for path, (training, rows) in zip(paths, held_out.folds, strict=True):
-            weights, intercepts = path.approximate(C, _PATH_TOLERANCE, _MOST_ITERATIONS)
-            log_shares = labels.take(training).log_priors
-            by_fold.append(scores_of(inputs, rows, weights, intercepts - log_shares))
-        scores = np.concatenate(by_fold)
+        weights, intercepts = path.approximate(C, _PATH_TOLERANCE, _MOST_ITERATIONS)
+        scores = np.concatenate(
+            [
+                scores_of(inputs, rows, weights[fold::folds], intercepts[fold::folds] - log_shares[fold])
+                for fold, (_, rows) in enumerate(held_out.folds)
+            ]
+        )
         factor, loss = held_out.temper(scores)
         return loss, C, factor, scores
 

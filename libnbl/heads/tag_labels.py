@@ -62,8 +62,16 @@ class TagLabels(NamedTuple):
         """The log odds of each tag."""
         return np.asarray(np.diff(np.log(self.totals), axis=0)[0])
 
-    def logistic_path(self, features: Floats, expected_fits: int = 1) -> TagPath:
-        return TagPath(features, self.flags, self.weights, expected_fits)
+    def logistic_path(self, features: Floats) -> TagPath:
+        return TagPath(features, self.flags, self.weights)
+
+    def fold_path(self, features: Floats, is_training: Flags, expected_fits: int) -> TagPath:
+        """Pose a problem for each column of `is_training`, (rows, folds). A solution has each tag's folds in turn."""
+        folds = is_training.shape[1]
+        weights = np.tile(is_training, self.class_count) * (
+            np.float32(1) if self.weights is None else self.weights.repeat(folds, axis=1)
+        )
+        return TagPath(features, self.flags.repeat(folds, axis=1), weights, expected_fits)
 
 
 def tag_flags(y: Any) -> Flags | None:

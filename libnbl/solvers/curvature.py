@@ -14,6 +14,7 @@ _SAMPLE_PER_DIRECTION = 8
 _BOUNDARY_ROWS = 3  # In units of the mean class size.
 _MOST_BOUNDARY_ROWS_PER_DIRECTION = 80
 _GROUPS = 12  # Of classes, whose boundary rows are in memory together.
+_LEAST_GROUP_VALUES = 1 << 16
 
 
 class Projection:
@@ -31,14 +32,15 @@ class Projection:
         """Return each class's X' diag(c_k) X over these rows, which are some of `all_rows`, and its sum of c_k.
 
         `residuals` are the probabilities less the one-hot labels, (classes, rows). If `alike`, one matrix serves
-        every class.
+        every class. If they have the rows once for each of several folds, each class has a matrix for each fold.
         """
         xp, size = self.xp, self.xp.abs(self._by_boundary(residuals))
         weights = strength * size * xp.clip(1 - size, 1e-3, None)
         if sample_weight is not None:
             weights *= sample_weight
         weights = self._at_start(weights) if alike else weights
-        classes, rows = weights.shape
+        classes, rows = len(weights), len(self.projected)
+        weights = xp.reshape(weights, (-1, rows))
         # A class's heaviest rows count one by one, and the rest at their mean weight.
         most = 0 if alike else -(-_MOST_BOUNDARY_ROWS_PER_DIRECTION * self.rank * rows // all_rows)
         light = rows - min(rows - 1, most, self._boundary_rows(rows, classes))
@@ -47,8 +49,8 @@ class Projection:
         totals = xp.sum(weights, axis=1, keepdims=True)
         floor = xp.maximum(totals - xp.sum(heavy_weights, axis=1, keepdims=True), 1e-4 * totals) / light
         roots, blocks = xp.sqrt(xp.clip(heavy_weights - floor, 0, None)), floor[:, :, None] * self.gram
-        at_once = 1 + classes // _GROUPS
-        for group in (slice(start, start + at_once) for start in range(0, classes, at_once)):
+        at_once = 1 + max(len(blocks) // _GROUPS, _LEAST_GROUP_VALUES // ((rows - light + 1) * self.rank))
+        for group in (slice(start, start + at_once) for start in range(0, len(blocks), at_once)):
             blocks[group] += self._weighted_grams(heavy[group], roots[group])
         return blocks, totals
 
@@ -89,7 +91,7 @@ class Curvature:
 
     def update(self, strength: float, classes: int, blocks: Tensor, totals: Tensor) -> None:
         """Invert the blocks, given the sums over all rows of what `Projection.hessians` returns."""
-        xp, self.totals = self.xp, totals
+        xp, self.classes, self.totals = self.xp, classes, totals
         diagonals = xp.reshape(blocks, (len(blocks), -1))[:, :: self.rank + 2]
         diagonals *= 1 + 100 * float(xp.finfo(blocks.dtype).eps)  # Keeps them positive definite despite rounding.
         diagonals[:, :-1] += 1
@@ -100,7 +102,11 @@ class Curvature:
 
     def solve_inside(self, vector: Tensor) -> Tensor:
         """Apply the inverse blocks to a vector in the principal directions and the intercept, (classes, rank + 1)."""
-        return (self.inverses @ vector[:, :, None])[:, :, 0]
+        return self.xp.reshape(self.inverses @ self._by_block(vector)[..., None], vector.shape)
+
+    def _by_block(self, vector: Tensor) -> Tensor:
+        """Give the rows of `vector` an axis for the blocks, which several classes may share."""
+        return self.xp.reshape(vector, (-1, len(self.inverses), vector.shape[1]))
 
     def inside(self, vector: Tensor) -> Tensor:
         """Project `vector`, (classes, features + 1), on the principal directions, and keep its intercepts."""
@@ -112,15 +118,16 @@ class Curvature:
         inside = self.inside(vector)
         solved = self.solve_inside(inside)
         if self.rank < len(self.basis):
-            rest = (weights - inside[:, :-1] @ self.basis.T) * self.outside
+            rest = xp.reshape(self._by_block(weights - inside[:, :-1] @ self.basis.T) * self.outside, weights.shape)
             rest += (solved[:, :-1] - rest @ self.basis) @ self.basis.T
             solved = xp.concat([rest, solved[:, -1:]], axis=1)
         return self._identified(solved)
 
     def _identified(self, step: Tensor) -> Tensor:
         """Adding one vector to every class changes no probability, so the minimum has the classes sum to zero."""
-        step -= self.xp.mean(step, axis=0)
-        return step
+        by_class = self.xp.reshape(step, (self.classes, -1))
+        by_class -= by_class.sum(axis=0) / self.classes
+        return self.xp.reshape(by_class, step.shape)
 
 
 class TagCurvature(Curvature):

@@ -67,15 +67,17 @@ class LogisticLoss:
         if self._trial and self._trial[0] == point.key:
             _, self.margins, self.value, self.residuals = self._trial
         else:
-            values = point.values
             if point.key == START:
-                zeros = self.xp.zeros(self.count, dtype=values.dtype, device=values.device)
-                self.margins = self.relative(values[:, -1:] + zeros)
+                self.margins = self.relative(self._scores_of(point.values[:, -1:]))
             else:
-                self.margins = self.margins_of(values)
+                self.margins = self.margins_of(point.values)
             self.value, self.residuals = self.evaluate(self.margins)
         self._key, self._trial = point.key, None
         self._remembered.pop("change", None)
+
+    def _scores_of(self, intercepts: Tensor) -> Tensor:
+        """Return the scores at zero weights, without reading the rows."""
+        return self.xp.repeat(intercepts, self.count, axis=1)
 
     def remember(self, name: str, of: Keyed, compute: Callable[[Tensor], Any]) -> Any:
         """Return `compute(of.values)`, which is kept until something else is asked for under this name."""

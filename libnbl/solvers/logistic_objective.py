@@ -76,13 +76,13 @@ class LogisticObjective:
         least_log_probability: float = LEAST_LOG_PROBABILITY,
         given: Centred | None = None,
     ) -> None:
-        self.rows, self.xp, like = rows, rows.xp, rows.offset
+        self.rows, self.class_count, self.xp, like = rows, class_count, rows.xp, rows.offset
+        self._start = beside(self._first_intercepts(labels, sample_weight), like)
         make = partial(self.loss_type, like, least_log_probability, given.as_one_block() if given else None)
         self._over_blocks = hold(
-            rows.stored, make, labels, sample_weight, values_per_row=values_per_row(rows.width, class_count)
+            rows.stored, make, labels, sample_weight, values_per_row=values_per_row(rows.width, len(self._start))
         )
         self.curvature: Any = None
-        self._start = beside(self._first_intercepts(labels, sample_weight), like)
         self.restart()
 
     def restart(self) -> None:
@@ -110,18 +110,18 @@ class LogisticObjective:
 
     def strength_for(self, C: float) -> float:
         """Two classes get the rows -w/2 and w/2, whose penalty is half that of scikit-learn's single row w."""
-        return C / 2 if len(self.point) == 2 else C
+        return C / 2 if self.class_count == 2 else C
 
     def stiffness(self, strength: float) -> float:
         """Estimate the trace of one class's block of the loss's Hessian. The penalty's eigenvalues are 1."""
-        return float(strength * self.rows.spread * self.rows.count / len(self.point))
+        return float(strength * self.rows.spread * self.rows.count / self.class_count)
 
     def prepare_for(self, strength: float) -> None:
         """Give the preconditioner as many directions as are stiff, while it costs less than an iteration."""
         rows = self.rows
         most = _most_useful_rank(rows.width) if rows.is_whole else rank_in_blocks(rows.width, len(self.point))
         affordable = min((rows.count * rows.width / 10) ** (1 / 3), most)
-        stiff = self.stiffness(strength) * max(len(self.point), 10) / _STIFFNESS_PER_DIRECTION
+        stiff = self.stiffness(strength) * max(self.class_count, 10) / _STIFFNESS_PER_DIRECTION
         rank = max(_LEAST_RANK, round(min(affordable, stiff)))
         if not self.curvature or min(rank, rows.width) >= 2 * self.curvature.rank:
             self._use_directions(rank)
@@ -176,7 +176,7 @@ class LogisticObjective:
             self._use_directions(rank)
         if not 0 < iteration < 8 or self.stiffness(self.strength) > _LEAST_STIFFNESS_TO_FOLLOW:
             sums = self.total(self.loss_type.hessians, self.basis, self.strength, rows, not iteration)
-            self.curvature.update(self.strength, classes, *sums)
+            self.curvature.update(self.strength, self.class_count, *sums)
 
     def precondition(self, vector: Tensor) -> Tensor:
         return self.curvature.solve(vector)

@@ -27,24 +27,19 @@ class LogisticPath:
     """Minimises C * the sum of the rows' weighted log losses + |weights|^2 / 2.
 
     `features` is an array, a tensor or `Rows`, (rows, features), and `codes` numbers the classes from 0.
-    `expected_fits` says how much a change of coordinates may cost and still repay itself.
     """
 
     # Part of the identity of every head that uses this solver: raise it when the same inputs would give other weights.
     version: ClassVar[int] = 2
 
     def __init__(
-        self,
-        features: Tensor,
-        codes: Integers,
-        class_count: int,
-        sample_weight: Floats | None = None,
-        expected_fits: int = 1,
+        self, features: Tensor, codes: Integers, class_count: int, sample_weight: Floats | None = None
     ) -> None:
         self.labels = codes, class_count, sample_weight
-        self._start(features, class_count, expected_fits)
+        self._start(features, class_count, 1)
 
     def _start(self, features: Tensor, class_count: int, expected_fits: int) -> None:
+        """`expected_fits` says how much a change of coordinates may cost and still repay itself."""
         self.features = features
         if move := PLACEMENT.get():
             features = move(features, class_count)
