@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import onnxruntime
+import pyarrow as pa
 import pytest
 from PIL import Image
 from support import digit_folder, offline, run
@@ -24,6 +25,7 @@ from libnbl.backbones.precision import lowest_cosine
 from libnbl.backbones.quantisation import calibrate, with_seven_bit_weights
 from libnbl.engine import extraction
 from libnbl.engine.executor import Allocation
+from libnbl.engine.int8_trial import known_verdict
 from libnbl.graphs import session
 
 NETWORKS = """
@@ -217,12 +219,18 @@ def test_int8_is_kept_apart_and_refused_where_it_spoils_the_heads(project, tmp_p
 
     # A rerun keeps the verdicts. Other images get their own calibration, and so their own features.
     plan = libnbl.plan(results.record.study, out=tmp_path / "int8", cache=str(project / "cache"))
+    tried = plan.jobs[0].extraction.data.rows
     assert not plan.has_work
     assert any("Fragile is not run in int8" in note for each in plan.notes.values() for note in each)
     other = str(digit_folder(tmp_path / "other", "abc", start=35, stop=60))
     keys = {"backbones": [network(project, "plain")], "precision": "int8"}
     plan = libnbl.plan(libnbl.Study(datasets=[other], **keys), out=tmp_path / "new", cache=str(project / "cache"))
     assert plan.table["images_cached"].to_pylist() == [0]
+
+    # So does a dataset that has outgrown its trial.
+    store, rows = plan.jobs[0].extraction.stores[0], plan.jobs[0].extraction.data.rows
+    grown = [pa.concat_tables([tried, *[rows] * count]) for count in (0, 5, 10)]
+    assert [bool(known_verdict(store, each)) for each in (rows, *grown)] == [False, True, True, False]
 
     few = str(digit_folder(tmp_path / "few", stop=6))
     plan = libnbl.plan(libnbl.Study(datasets=[few], **keys), out=tmp_path / "new")

@@ -25,6 +25,7 @@ from libnbl.heads import LogisticRegression, NaiveBayes, ShrinkageLDA
 
 _ROWS, _ROWS_PER_CLASS, _MOST_ROWS, _LEAST_ROWS = 256, 4, 1024, 20
 _CALIBRATION_IMAGES = 32
+_GROWTH = 4  # Not less, because a new calibration means extracting every image again.
 _MOST_RISE = 0.005
 # A task that is very easy or very hard has the same error with almost any features, so they must also be alike.
 _LEAST_MEAN_COSINE = 0.9
@@ -43,14 +44,22 @@ _TOO_FEW_LABELS = Verdict("", f"it takes at least {_LEAST_ROWS} labelled trainin
 
 
 def known_verdict(store: FeatureStore, rows: pa.Table) -> Verdict | None:
-    """Return an earlier verdict, if these rows include most of the images that it rests on, with the same labels."""
-    if len(rows) - rows["label"].null_count < _LEAST_ROWS:
+    """Return an earlier verdict, if these rows include most of the images that it rests on, with the same labels.
+
+    A trial that was short of images holds only until there are several times as many labels.
+    """
+    if (labelled := _count_labelled(rows)) < _LEAST_ROWS:
         return _TOO_FEW_LABELS
-    for _, record in store.shelf("trials").tables():
-        tried = record["tried"][0].values
-        if 2 * pc.sum(pc.is_in(tried, _labelled_ids(rows))).as_py() > len(tried):
-            return Verdict(record["calibration"][0].as_py(), record["reason"][0].as_py())
+    for _, table in store.shelf("trials").tables():
+        (record,), tried = table.to_pylist(), table["tried"][0].values
+        is_outgrown = len(tried) < _ROWS and labelled >= _GROWTH * record.get("labelled", 0)
+        if not is_outgrown and 2 * pc.sum(pc.is_in(tried, _labelled_ids(rows))).as_py() > len(tried):
+            return Verdict(record["calibration"], record["reason"])
     return None
+
+
+def _count_labelled(rows: pa.Table) -> int:
+    return int(len(rows) - rows["label"].null_count)
 
 
 def _labelled_ids(rows: pa.Table) -> pa.ChunkedArray:
@@ -59,11 +68,15 @@ def _labelled_ids(rows: pa.Table) -> pa.ChunkedArray:
 
 @dataclass(frozen=True)
 class Int8Trial:
-    """A sample of the labelled training rows. `shard` has them in the order of the `sample`."""
+    """A sample of the training rows, of a dataset with this many `labelled` rows.
+
+    `shard` has the sample's rows in their order.
+    """
 
     shard: Shard
     sample: Sample | None
     is_balanced: bool
+    labelled: int
 
     @classmethod
     def of(cls, data: PreparedDataset, shard: Shard, metric: Metric) -> "Int8Trial":
@@ -75,7 +88,7 @@ class Int8Trial:
             sample = Sample(data.design, chosen, rows["label"].to_pylist())
         except InputError:  # No class has two rows that are independent.
             sample = None
-        return cls(replace(shard, rows=rows), sample, is_balanced)
+        return cls(replace(shard, rows=rows), sample, is_balanced, _count_labelled(data.rows))
 
     def run(self, allocation: Allocation) -> Verdict:
         """Reach a verdict. One that rests on the images is stored, so that later runs keep its calibration."""
@@ -89,8 +102,8 @@ class Int8Trial:
         except NotConvertible as error:
             verdict = Verdict("", str(error))
         tried = _labelled_ids(self.shard.rows).to_pylist()
-        record = pa.Table.from_pylist([{"tried": tried, **verdict._asdict()}])
-        self.shard.stores[0].shelf("trials").add(digest_values(tried), record)
+        record = pa.Table.from_pylist([{"tried": tried, "labelled": self.labelled, **verdict._asdict()}])
+        self.shard.stores[0].shelf("trials").add(digest_values(tried, self.labelled), record)
         return verdict
 
     def _judged(self, sample: Sample, allocation: Allocation) -> Verdict:
