@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from sklearn.datasets import load_wine
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression as ReferenceLogistic
 from sklearn.neighbors import NearestCentroid
@@ -94,6 +95,26 @@ def test_auto_needs_fewer_than_half_the_labels_and_is_never_far_behind(digits):
     assert errors["auto", 10] < errors["lr", 20]
     assert errors["auto", 20] < errors["lr", 40]
     assert (errors["auto"] < np.minimum(errors["lr-cv"], errors["nb"]) + 0.01).all()
+
+
+@pytest.mark.parametrize("head", HEADS, ids=type)
+def test_measurements_in_their_own_units_need_no_scaling(head):
+    X, y = load_wine(return_X_y=True)
+    assert fitted(head, X, y, per_class(y, 20)).score(X, y) > 0.92
+
+
+@pytest.mark.parametrize("head", HEADS, ids=type)
+@pytest.mark.parametrize("width", [3, 40, 100])
+@pytest.mark.parametrize("fault", [np.s_[:, -1], np.s_[0, -1]], ids=["a column's unit", "a stray value"])
+def test_one_feature_does_not_drown_the_others(head, width, fault):
+    y = np.arange(1200) % 2
+    X = np.random.default_rng(0).standard_normal((len(y), width), np.float32)
+    X[:, :2] += 3 * y[:, None]
+    X[fault] *= 1e6
+    assert fitted(head, X, y, np.arange(300)).score(X[300:], y[300:]) > 0.93
+    if head.takes_tags:
+        tags = np.column_stack([y, 1 - y])
+        assert head.fit(X[:300], tags[:300]).score(X[300:], tags[300:]) > 0.93
 
 
 def test_semi_does_not_assume_equal_classes():

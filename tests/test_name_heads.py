@@ -41,6 +41,14 @@ def mean_cost(vectors_of, pool, count):
     return np.mean([error(NamedAuto(each).fit(*rows, pool)) - error(Auto().fit(*rows, pool)) for rows, each in draws])
 
 
+def test_the_names_still_apply_where_a_stray_value_has_the_features_rescaled():
+    X = 7 * images(600, 2)[0]
+    X[0, 0] = 9999
+    head = NamedAuto(dict(enumerate(names()))).fit(X, np.full(len(X), -1))
+    assert head.transform_.factors is not None
+    assert error(head, (7 * TEST[0], TEST[1])) < error(ZeroShot(dict(enumerate(names()))).fit(*TEST))
+
+
 def test_zero_shot_is_the_softmax_of_the_scaled_cosines_whatever_the_labels():
     X, y = TEST[0][:50], TEST[1][:50]
     head = ZeroShot(dict(zip("abcdefghij", names(), strict=True))).fit(X, y[::-1])

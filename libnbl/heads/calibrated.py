@@ -65,11 +65,14 @@ def each_on_cosine_scale(weights: Floats, offsets: Floats, inputs: Floats) -> tu
 class CalibratedHead(LinearHead):
     """Rows are centred and, with 32 or more varying features, scaled to unit length; `coef_` acts on those.
 
+    If the features' scales differ widely, they are evened out instead of the rows' lengths.
+
     The intercepts hold the labels' weighted class shares. Every choice is made by cross-validation within the labels
     given to `fit`, by the weighted log loss. Only the ratios of the weights matter. If they change the class shares,
     each class's intercept is calibrated too. With tags, each one has its own temperature and calibrated intercept.
     """
 
+    version = 2
     scaling: Scaling = "none"
 
     def __init__(self, *, class_weight: ClassWeight = None) -> None:

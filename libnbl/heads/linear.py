@@ -100,7 +100,9 @@ class LinearHead(EstimatorHead):
 
     def scorer(self) -> LinearScorer:
         kind = LinearTagScorer if self.is_multilabel_ else LinearScorer
-        return kind(coef=self.coef_, intercept=self.intercept_, **vars(self.input_transform()))
+        steps = vars(self.input_transform()).copy()
+        coef = self.coef_ if (factors := steps.pop("factors")) is None else self.coef_ * factors
+        return kind(coef=coef, intercept=self.intercept_, **steps)
 
     def decision_function(self, X: ArrayLike) -> Floats:
         """Return the scores, (rows, classes or tags), or for two classes the log odds of the second, (rows,)."""

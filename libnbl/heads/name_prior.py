@@ -53,7 +53,8 @@ def name_scores(pool: Pool, vectors: Floats, features: Floats) -> Scores:
     assert centre is not None, "a pool is centred"
     length = np.linalg.norm(features, axis=1).mean() or 1
     radius = np.linalg.norm(features - centre, axis=1).mean() if pool.transform.normalise else 1
-    return Scores(vectors * (radius / length), vectors @ centre / length)
+    factors = 1 if pool.transform.factors is None else pool.transform.factors
+    return Scores(vectors * (radius / length) / factors, vectors @ centre / length)
 
 
 def pseudocount(counts: Integers) -> float:
