@@ -37,7 +37,8 @@ def some(items: Sequence[object], most: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """Give the start of an error's message, as a clause without a full stop."""
+    return str(error).strip().partition("\n")[0].removesuffix(".") or type(error).__name__
 
 
 def printable(text: str) -> str:

@@ -71,6 +71,12 @@ def team(empty_database, tmp_path):
     return f"sqlite:///{write(tmp_path / 'team' / 'team.db', empty_database.read_bytes())}"
 
 
+def test_a_run_is_named_after_its_network_and_not_only_its_weights(out):
+    curve = study_runs(out)[0]
+    clip = replace(curve, subject=curve.subject | {"backbone": "open_clip:ViT-B-32-quickgelu:openai"})
+    assert clip.name == "lr / ViT-B-32-quickgelu:openai / photos / seed 0"
+
+
 def test_runs_have_short_names_a_dataset_and_only_the_listed_files(out):
     write(out / "figures" / "private.png", b"mine")
     track(out)

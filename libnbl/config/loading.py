@@ -183,4 +183,5 @@ def _check_overrides(study: StudyKeys, written: dict[str, Any]) -> None:
         labels += [profile.name for profile in study.profiles if kind == "dataset"]
         for override in study.overrides:
             if (name := getattr(override, kind)) is not None and name not in labels:
-                raise unknown_name(f"{kind} in overrides", name, dict.fromkeys(labels))
+                unknown = unknown_name(kind, name, dict.fromkeys(labels))
+                raise InputError(f"an override must name one of this study's {kind}s: {unknown}")

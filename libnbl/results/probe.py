@@ -116,7 +116,7 @@ class Probe:
                 for row in self.unreadable
             }
             raise InputError(f"cannot read {some([f'{names[row]} ({why})' for row, why in self.unreadable.items()])}")
-        return pa.concat_tables(tables).drop_columns("path")
+        return pa.concat_tables(tables).drop_columns("path").combine_chunks()
 
     def accepted_share(self, accuracy: float) -> float:
         """Give the share of new rows like the labelled ones that `predict` will accept at this accuracy."""

@@ -47,7 +47,7 @@ def curves_page(experiment_id: str) -> str:
 
 def short_name(label: str) -> str:
     """Drop the prefix and the folders from a dataset's or backbone's label: `folder:/data/cats` becomes `cats`."""
-    return re.split(r"[:/\\]", label.rstrip("/\\"))[-1] or label
+    return re.split(r"[/\\]", label.split(":", 1)[-1].rstrip("/\\"))[-1] or label
 
 
 def as_markdown(text: str) -> str:

@@ -195,8 +195,9 @@ def _note_copies(rows: pa.Table, notes: list[str]) -> None:
     if len(sets := sets.filter(pc.field("id_count_distinct") > 1)):
         sizes = sets["id_count_distinct"].to_numpy()
         notes.append(
-            f"Rows that are edited copies of one another: {sizes.sum():,}, in {len(sets):,} sets of up to "
-            f"{sizes.max():,}. A split of ours keeps each set on one side; --set find_copies=false turns that off."
+            f"Rows that are edited copies of one another: {sizes.sum():,}, in {len(sets):,} "
+            f"{'sets of up to' if len(sets) > 1 else 'set of'} {sizes.max():,}. "
+            "A split of ours keeps each set on one side; --set find_copies=false turns that off."
         )
         if mixed := np.count_nonzero(sets["label_count_distinct"].to_numpy() > 1):
             notes.append(f"Sets of edited copies with different labels, which are kept as labelled: {mixed:,}.")
