@@ -19,6 +19,7 @@ def main() -> int:
     parser.add_argument("cifar10", type=Path, help="a folder of its images in the Hugging Face layout")
     parser.add_argument("cifar100", type=Path)
     parser.add_argument("--letters", type=Path, help="a folder of the OCR letters, for the chains")
+    parser.add_argument("--photos", type=Path, help="a folder of JPEG photos, for the comparison with OpenVINO")
     parser.add_argument("--only", nargs="+", help="the names of some scripts, without .py")
     parser.add_argument("--cache", default="runs/benchmarks/cache")
     given = parser.parse_args()
@@ -30,7 +31,7 @@ def main() -> int:
         ["single_fits"],
         *([["chains", given.letters]] if given.letters else []),
         ["extraction", images],
-        ["extraction_peer", images],
+        *([["extraction_peer", given.photos]] if given.photos else []),
         ["whole_study", given.cifar10],
         ["fan_out", cifars[0], cache],
         ["waits"],
