@@ -20,7 +20,7 @@ from support import STUDY, STUDY_RUNS, nbl, run, tracked_runs, wait_for, write
 from libnbl.errors import InputError
 from libnbl.tracking.appearance import as_markdown
 from libnbl.tracking.local_store import has_store
-from libnbl.tracking.runs import Run
+from libnbl.tracking.run import Run
 from libnbl.tracking.tracker import Tracker, check_tracking_uri
 
 NOTE = "mlflow.note.content"
@@ -313,7 +313,7 @@ def test_users_text_stays_text_in_markdown():
 GUEST = """
 import json, logging, os, sys, threading
 from pathlib import Path
-from libnbl.tracking.runs import Run
+from libnbl.tracking.run import Run
 from libnbl.tracking.tracker import Tracker
 
 def state():

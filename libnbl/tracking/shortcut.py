@@ -7,7 +7,7 @@ from importlib.metadata import version
 from libnbl.hashing import digest_values
 from libnbl.results.folder import OutputFolder
 from libnbl.tracking.local_store import store_digest
-from libnbl.tracking.runs import Run
+from libnbl.tracking.run import Run
 from libnbl.tracking.tracker import Tracker
 
 # What was last logged to the folder's own store, and what the store then held.

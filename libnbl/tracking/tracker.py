@@ -17,7 +17,7 @@ from libnbl.errors import InputError, first_line, without_secrets
 from libnbl.tracking.client import SECONDS_TO_ANSWER, Client, Stopped, quiet_mlflow
 from libnbl.tracking.experiments import Experiments
 from libnbl.tracking.local_store import ARTIFACTS, DATABASE, LocalStore, fast_commits, local_store
-from libnbl.tracking.runs import Run
+from libnbl.tracking.run import Run
 from libnbl.tracking.writer import RunWriter
 
 _log = logging.getLogger(__name__)

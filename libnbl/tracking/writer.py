@@ -9,7 +9,7 @@ from libnbl.hashing import digest_values
 from libnbl.tracking.appearance import EXPERIMENT_TAGS, as_markdown, short_name
 from libnbl.tracking.experiments import KEY, OWNER, Experiments, local_path
 from libnbl.tracking.model import holds_model, is_copy, write_model
-from libnbl.tracking.runs import Run
+from libnbl.tracking.run import Run
 
 # The tags that hold a `Run`'s digests. Stored runs have these names, so they cannot change.
 _SUBJECT, _INPUTS, _CONTENT, _DATA = "nbl.place", "nbl.basis", "nbl.content", "nbl.data"
