@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -24,6 +25,7 @@ from libnbl.config.study import Study
 from libnbl.datasets import holds_images
 from libnbl.engine.choice import check_cap, executor_for
 from libnbl.engine.data.splits import record_sides
+from libnbl.engine.on_ray.settings import OWNS_PROCESS
 from libnbl.engine.outputs import write_results
 from libnbl.engine.pipeline import Pipeline
 from libnbl.engine.plan import Plan
@@ -39,6 +41,7 @@ from libnbl.results.folder import REPORT, OutputFolder, Source
 from libnbl.results.results import Results
 from libnbl.tracking.live import LiveTracking
 from libnbl.tracking.local_store import has_store
+from libnbl.tracking.process import TrackerProcess
 from libnbl.tracking.runs import all_runs
 from libnbl.tracking.shortcut import TRACKED, finish_tracking
 from libnbl.tracking.tracker import Tracker, check_tracking_uri
@@ -127,7 +130,7 @@ def run(
         record_sides(plan.folder, plan.datasets.values())
 
         uri = plan.placement.tracking_uri
-        with Tracker(uri, plan.folder.tracking_folder, plan.study.name, plan.folder.owner) as tracker:
+        with _tracker_for(plan) as tracker:
             if plan.has_work:
                 with executor_for(plan) as executor, display.bars():
                     tracker.start()
@@ -372,6 +375,13 @@ def _report(results: Results, folder: OutputFolder, display: Display, plan: Plan
     report.show(display)
     display.say(f"Report: {folder.path / REPORT}")
     return report
+
+
+def _tracker_for(plan: Plan) -> Tracker:
+    """Give a command a second process for its own store. A program keeps MLflow loaded from one study to the next."""
+    uri, is_command = plan.placement.tracking_uri, OWNS_PROCESS.get() and "mlflow" not in sys.modules
+    kind = TrackerProcess if is_command and not uri and not plan.placement.memory else Tracker
+    return kind(uri, plan.folder.tracking_folder, plan.study.name, plan.folder.owner)
 
 
 def _track(

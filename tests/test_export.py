@@ -26,6 +26,7 @@ from libnbl.cli import main
 from libnbl.errors import InputError
 from libnbl.graphs import Graph, session
 from libnbl.results import head_graph
+from libnbl.tracking.head_model import model_of
 from libnbl.tracking.model import write_model
 
 SHAPES = [(1, 1), (1, 700), (900, 2), (20, 45), (48, 48), (54, 54), (300, 200), (151, 400), (401, 100), (1203, 1601)]
@@ -175,7 +176,7 @@ def test_the_mlflow_model_is_served_and_takes_image_bytes(photos, tmp_path):
     (results, new), port = photos, free_port()
     (entry,) = (each for each in results.record.saved_heads if each.backbone == "pixels")
     (model := tmp_path / "model").mkdir()
-    write_model(results.folder / entry.file, model)
+    write_model(model_of(results.folder / entry.file), model)
     assert "libnbl==" in (model / "requirements.txt").read_text()
     images = [base64.b64encode(file.read_bytes()).decode() for file in new]
     expected = results.probe(backbone="pixels").predict(new).to_pylist()

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import sqlite3
 import sys
 import threading
@@ -13,6 +14,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
+import psutil
 import pytest
 from markdown_it import MarkdownIt
 from support import STUDY, STUDY_RUNS, nbl, run, tracked_runs, wait_for, write
@@ -20,6 +22,7 @@ from support import STUDY, STUDY_RUNS, nbl, run, tracked_runs, wait_for, write
 from libnbl.errors import InputError
 from libnbl.tracking.appearance import as_markdown
 from libnbl.tracking.local_store import has_store
+from libnbl.tracking.process import TrackerProcess
 from libnbl.tracking.run import Run
 from libnbl.tracking.tracker import Tracker, check_tracking_uri
 
@@ -348,12 +351,16 @@ def test_the_host_program_is_left_as_it_was(tmp_path):
     assert sorted(each.data.metrics.get("still", 0) for each in tracked_runs(tmp_path / "out")[1]) == [0, 1]
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
-def test_an_abandoned_study_ends_the_thread_and_the_next_fills_the_store_in(error, out):
-    before = (dict(os.environ), threading.enumerate())
+def in_this_process():
+    return dict(os.environ), threading.enumerate(), set(psutil.Process().children())
+
+
+@pytest.mark.parametrize(("kind", "error"), [(Tracker, KeyboardInterrupt), (TrackerProcess, ValueError)])
+def test_an_abandoned_study_ends_its_tracker_and_the_next_fills_the_store_in(kind, error, out):
+    before = in_this_process()
 
     def study():
-        with Tracker(None, out, "demo", "me") as tracker:
+        with kind(None, out, "demo", "me") as tracker:
             tracker.start()
             tracker.log(study_runs(out, seeds=500))
             wait_for(lambda: tracked_runs(out)[1], "a run")
@@ -361,11 +368,42 @@ def test_an_abandoned_study_ends_the_thread_and_the_next_fills_the_store_in(erro
 
     with pytest.raises(error):
         study()
-    assert (dict(os.environ), threading.enumerate()) == before
+    assert in_this_process() == before
     stored = len(tracked_runs(out)[1])
     assert stored < 500
     track(out, seeds=stored)
     assert [each.info.status for each in tracked_runs(out)[1]] == ["FINISHED"] * (stored + 2)
+
+
+def test_ctrl_c_during_the_last_runs_ends_the_trackers_process_and_leaves_a_whole_store(out):
+    def interrupt():
+        wait_for(lambda: tracked_runs(out)[1], "a run")
+        signal.raise_signal(signal.SIGUSR1)
+
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    (interrupter := threading.Thread(target=interrupt)).start()
+    with pytest.raises(KeyboardInterrupt):
+        TrackerProcess(None, out, "demo", "me").finish(study_runs(out, seeds=500))
+    interrupter.join()
+    signal.signal(signal.SIGUSR1, earlier)
+    assert has_store(out)
+    assert len(tracked_runs(out)[1]) < 500
+
+
+def test_the_trackers_process_reports_its_problem_or_its_death(out):
+    missing = Run("study", {}, "inputs", artifacts={"report.html": out / "report.html"})
+    assert "No such file" in TrackerProcess(None, out, "demo", "me").finish([missing])
+    before = in_this_process()[2]
+    with TrackerProcess(None, out, "demo", "me") as tracker:
+        tracker.start()
+        wait_for(lambda: in_this_process()[2] - before, "the child")
+        (in_this_process()[2] - before).pop().kill()
+        assert "has died" in tracker.finish(study_runs(out))
+
+
+def test_the_trackers_process_starts_without_the_heavy_libraries():
+    loaded = run([sys.executable, "-c", "import sys, libnbl.tracking.process; print(*sys.modules)"]).split()
+    assert not {"sklearn", "scipy", "libnbl.engine"} & set(loaded)
 
 
 def test_a_problem_is_one_line_and_its_traceback_is_logged(out, caplog):

@@ -7,6 +7,7 @@ from typing import Any
 
 from libnbl.hashing import digest_file, digest_values
 from libnbl.tracking.appearance import short_name
+from libnbl.tracking.model import Model
 
 Points = dict[int, dict[str, float]]
 
@@ -20,7 +21,7 @@ class Run:
     `seeds` differs, it is an earlier mean, which this one replaces.
 
     `points` has the metrics at each step, and `datasets` the digest of each dataset by label. `artifacts` and `models`
-    give the file for each path inside the run.
+    give the file or the model for each path inside the run.
     """
 
     kind: str
@@ -32,7 +33,7 @@ class Run:
     datasets: Mapping[str, str] = field(default_factory=dict)
     failure: str = ""
     artifacts: Mapping[str, Path] = field(default_factory=dict)
-    models: Mapping[str, Path] = field(default_factory=dict)
+    models: Mapping[str, Model] = field(default_factory=dict)
 
     @property
     def subject_digest(self) -> str:
@@ -49,7 +50,8 @@ class Run:
 
     def content_digest(self) -> str:
         """Return a digest that changes when the run gains a point or a metric, or when one of its files changes."""
-        files = {name: digest_file(file) for name, file in {**self.artifacts, **self.models}.items()}
+        heads = {name: model.head for name, model in self.models.items()}
+        files = {name: digest_file(file) for name, file in {**self.artifacts, **heads}.items()}
         return digest_values({step: sorted(values) for step, values in self.points.items()}, self.failure, files)
 
     @property

@@ -16,6 +16,7 @@ from libnbl.hashing import digest_values
 from libnbl.results.extras import ExtraCurves, ExtraMetrics
 from libnbl.results.record import FeatureSetRecord
 from libnbl.results.results import Results
+from libnbl.tracking.head_model import model_of
 from libnbl.tracking.run import Points, Run
 
 
@@ -75,8 +76,9 @@ def all_runs(
     for entry in sorted(record.saved_heads, key=attrgetter("rank")):
         name = "model" if len(record.datasets) == 1 else safe_name("model", entry.dataset)
         chosen.setdefault(name, out / entry.file)
+    models = {name: model_of(file) for name, file in chosen.items()}
     yield Run(
-        "study", subject, digest_values(list(datasets.values())), datasets=datasets, artifacts=files, models=chosen
+        "study", subject, digest_values(list(datasets.values())), datasets=datasets, artifacts=files, models=models
     )
 
 

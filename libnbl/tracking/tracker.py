@@ -147,18 +147,21 @@ class Tracker:
 
     def _work(self) -> None:
         try:
-            if self._uri:
-                self._write(self._uri, None)
-            else:
-                with local_store(self._out) as store, fast_commits(store.working) as uri:
-                    try:
-                        self._write(uri, store)
-                    except Stopped:
-                        store.publish()
-                        raise
+            self._write_runs()
         except Exception as error:
             _log.debug("MLflow tracking ended early", exc_info=True)
             self._problem = without_secrets(first_line(error))[:300]
+
+    def _write_runs(self) -> None:
+        if self._uri:
+            self._write(self._uri, None)
+            return
+        with local_store(self._out) as store, fast_commits(store.working) as uri:
+            try:
+                self._write(uri, store)
+            except Stopped:
+                store.publish()
+                raise
 
     def _write(self, uri: str, own_store: LocalStore | None) -> None:
         self._client = Client(uri, self._stop)

@@ -8,7 +8,7 @@ from typing import Any
 from libnbl.hashing import digest_values
 from libnbl.tracking.appearance import EXPERIMENT_TAGS, as_markdown, short_name
 from libnbl.tracking.experiments import KEY, OWNER, Experiments, local_path
-from libnbl.tracking.model import holds_model, is_copy, write_model
+from libnbl.tracking.model import Model, holds_model, is_copy, write_model
 from libnbl.tracking.run import Run
 
 # The tags that hold a `Run`'s digests. Stored runs have these names, so they cannot change.
@@ -128,15 +128,15 @@ class RunWriter:
         """Write again those of a run's files in the folder's own store that were deleted or changed."""
         if self._experiments.is_own_store and (stored := local_path(info.artifact_uri)):
             artifacts = {name: file for name, file in run.artifacts.items() if not is_copy(stored / name, file)}
-            models = {name: head for name, head in run.models.items() if not holds_model(stored / name, head)}
+            models = {name: each for name, each in run.models.items() if not holds_model(stored / name, each.head)}
             self._upload(info.run_id, artifacts, models)
 
-    def _upload(self, run_id: str, artifacts: Mapping[str, Path], models: Mapping[str, Path]) -> None:
+    def _upload(self, run_id: str, artifacts: Mapping[str, Path], models: Mapping[str, Model]) -> None:
         for name, file in artifacts.items():
             self._client.log_artifact(run_id, str(file), "/".join(PurePosixPath(name).parts[:-1]) or None)
-        for name, head in models.items():
+        for name, model in models.items():
             with tempfile.TemporaryDirectory() as scratch:
-                for file in write_model(head, Path(scratch)):
+                for file in write_model(model, Path(scratch)):
                     self._client.log_artifact(run_id, str(file), name)
 
 
