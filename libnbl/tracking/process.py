@@ -8,19 +8,16 @@ import gc
 import logging
 import os
 import signal
-import subprocess
-import sys
 import threading
-from contextlib import suppress
-from multiprocessing import Pipe
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 
+from libnbl.child_process import in_child
 from libnbl.tracking.run import Run
 from libnbl.tracking.tracker import Tracker
 
 _log = logging.getLogger("libnbl.tracking")
 
-_SERVE = "import sys; sys.path[:] = sys.argv[2:]; from libnbl.tracking.process import serve; serve(int(sys.argv[1]))"
 _ALLOCATIONS_PER_COLLECTION = 100_000  # Importing MLflow makes many objects, and hardly any garbage.
 
 
@@ -32,13 +29,9 @@ class TrackerProcess(Tracker):
             self._thread.start()
 
     def _write_runs(self) -> None:
-        ours, theirs = Pipe()
-        command = [sys.executable, "-c", _SERVE, str(theirs.fileno()), *sys.path]
-        # In a session of its own it misses the terminal's Ctrl-C, and is ended from here instead.
-        with subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True), ours:
-            theirs.close()
+        with in_child(serve) as child, closing(child):
             try:
-                self._forward(ours)
+                self._forward(child)
             except (EOFError, ConnectionError) as error:
                 raise OSError("the process that writes to it has died") from error
 
@@ -54,11 +47,10 @@ class TrackerProcess(Tracker):
                 return
 
 
-def serve(descriptor: int) -> None:
+def serve(parent: Connection) -> None:
     """Run the child's side: log runs until the description comes, and answer with the experiment and any problem."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process. The parent then ends this one.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    parent = Connection(descriptor)
 
     def close_once_abandoned() -> None:
         parent.poll(None)

@@ -5,26 +5,20 @@ life of the process. A notebook must keep its own, so a child process connects i
 """
 
 import asyncio
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from itertools import count
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
+from libnbl.child_process import in_child
 from libnbl.engine.executor import Capacity, Executor, Handle, Task
 from libnbl.engine.on_ray.executor import connect
 from libnbl.errors import RunError
-
-_SERVE = (
-    "import sys; sys.path[:] = sys.argv[2:]; from libnbl.engine.on_ray.driver import serve; serve(int(sys.argv[1]))"
-)
 
 
 class _Forwarding(Executor):
@@ -68,11 +62,7 @@ class _Forwarding(Executor):
 @contextmanager
 def connect_in_child(address: str | None, gpus: int | None, cpus: int | None = None) -> Iterator[Executor]:
     """Do as `connect` does, and leave this process as it was. The child ends with this block, or with this process."""
-    ours, theirs = Pipe()
-    command = [sys.executable, "-c", _SERVE, str(theirs.fileno()), *sys.path]
-    # In a session of its own it misses the terminal's Ctrl-C, and is ended from here instead.
-    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True) as child:
-        theirs.close()
+    with in_child(serve) as ours:
         try:
             ours.send((address, gpus, cpus))
             if isinstance(is_local := next(_messages(ours), RunError("Ray's driver did not start")), Exception):
@@ -81,12 +71,10 @@ def connect_in_child(address: str | None, gpus: int | None, cpus: int | None = N
         finally:
             with suppress(OSError):
                 ours.send(None)
-            child.wait()
 
 
-def serve(descriptor: int) -> None:
+def serve(connection: Connection) -> None:
     """Run the child's side: connect to Ray, and answer calls until the parent has finished or died."""
-    connection = Connection(descriptor)
 
     def reply(message: object) -> None:
         with suppress(OSError):
