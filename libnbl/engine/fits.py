@@ -80,8 +80,9 @@ def fit_cost(head: Head, rows: int, width: int, classes: int, test_rows: int, po
     seconds = overhead + multiplies / _MULTIPLIES_PER_SECOND + on_pool + scoring_seconds(test_rows, width, classes)
     copies, folds = (8, folds_needed(rows)) if isinstance(head, CalibratedHead) else (2, 1)
     solved = classes * (folds if head.uses_solver else 1)  # The inner folds are solved together.
-    scored = test_rows + rows * bool(head.cost)  # A head that takes a single pass scores no training row.
-    memory = 4 * (copies * rows * width + 6 * scored * solved + 30 * width * solved)
+    # A head that takes a single pass scores no training row.
+    scores = test_rows * classes + rows * solved * bool(head.cost)
+    memory = 4 * (copies * rows * width + 6 * scores + 30 * width * solved)
     is_large = seconds >= _LEAST_SECONDS_FOR_A_GPU and rows * width * classes >= LEAST_MULTIPLIES_FOR_A_GPU
     cost = Cost(seconds, memory, solver_memory(rows, width, solved) if head.uses_solver and is_large else 0)
     if not head.works_in_blocks:

@@ -61,7 +61,7 @@ class FoldObjective(LogisticObjective):
 
 
 class FoldPath(LogisticPath):
-    """`weights` is (rows, folds), and every class must have weight in every fold. It offers `approximate` alone."""
+    """`weights` is (rows, folds), with every class in every fold. It has no proof, so use only `approximate`."""
 
     def __init__(
         self, features: Tensor, codes: Integers, class_count: int, weights: Floats, expected_fits: int
