@@ -378,7 +378,10 @@ def _report(results: Results, folder: OutputFolder, display: Display, plan: Plan
 
 
 def _tracker_for(plan: Plan) -> Tracker:
-    """Give a command a second process for its own store. A program keeps MLflow loaded from one study to the next."""
+    """Give a command a second process for its own store. A program keeps MLflow loaded from one study to the next.
+
+    Under `--memory` there is no second process, since it would hold its own copy of the libraries.
+    """
     uri, is_command = plan.placement.tracking_uri, OWNS_PROCESS.get() and "mlflow" not in sys.modules
     kind = TrackerProcess if is_command and not uri and not plan.placement.memory else Tracker
     return kind(uri, plan.folder.tracking_folder, plan.study.name, plan.folder.owner)

@@ -8,8 +8,6 @@ Row `k * folds + f` of a point belongs to class k in fold f. Scores of shape (cl
 the scores, (classes, folds * rows), of a single fit that has every row once for each fold.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from libnbl.arrays import Array, Floats, Integers, Tensor
@@ -20,19 +18,13 @@ from libnbl.solvers.logistic_path import LogisticPath
 
 
 class FoldLoss(LogisticLoss):
-    """The log losses of a block of rows in every fold. `weights` is (rows, folds)."""
+    """The log losses of a block of rows in every fold, whose weights are (rows, folds)."""
 
-    def __init__(
-        self,
-        offset: Tensor,
-        least_log_probability: float,
-        given: CentredBlock | None,
-        read: Callable[[], Tensor],
-        labels: Array,
-        weights: Floats,
-    ) -> None:
-        self.row_count, self.folds = weights.shape
-        super().__init__(offset, least_log_probability, given, read, np.tile(labels, self.folds), weights.T.ravel())
+    def _take_labels(self, labels: Array) -> None:
+        assert self.sample_weight is not None
+        self.folds, self.row_count = self.sample_weight.shape
+        self.count, self.sample_weight = self.folds * self.row_count, self.xp.reshape(self.sample_weight, (-1,))
+        super()._take_labels(np.tile(labels, self.folds))
 
     def _scores_of(self, intercepts: Tensor) -> Tensor:
         return self.xp.repeat(self.xp.reshape(intercepts, (-1, self.folds)), self.row_count, axis=1)
