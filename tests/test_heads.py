@@ -139,6 +139,9 @@ def test_heads_whose_results_are_unchanged_keep_the_identity_of_stored_fits():
         "variance_floor": "auto",
     }
     assert NaiveBayes().identity() == {"class": "NaiveBayes", "version": 1, "parameters": parameters}
+    for head in (NearestMean(), ShrinkageLDA(), SemiSupervised()):
+        raised = {"version": 2, "depends_on": {"CalibratedHead": 2}}
+        assert head.identity() == {"class": type(head).__name__, "parameters": {}} | raised
     weights = [None, "balanced", {np.int64(0): 2}, {0: 3}]
     assert len({json.dumps(NaiveBayes(class_weight=each).identity()) for each in weights}) == 4
 

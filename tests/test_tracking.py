@@ -355,7 +355,8 @@ def in_this_process():
     return dict(os.environ), threading.enumerate(), set(psutil.Process().children())
 
 
-@pytest.mark.parametrize(("kind", "error"), [(Tracker, KeyboardInterrupt), (TrackerProcess, ValueError)])
+@pytest.mark.parametrize("kind", [Tracker, TrackerProcess])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 def test_an_abandoned_study_ends_its_tracker_and_the_next_fills_the_store_in(kind, error, out):
     before = in_this_process()
 
